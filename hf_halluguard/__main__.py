@@ -1,0 +1,3 @@
+from hf_halluguard.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""The calibration format: save, load, find, check."""

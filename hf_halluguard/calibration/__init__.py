@@ -1,0 +1,1 @@
+"""Record a model on photos, then fit: sinks, heads, directions, refinement, tuning."""

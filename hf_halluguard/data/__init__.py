@@ -1,0 +1,1 @@
+"""Readers of photos, COCO files, questions and corrections. Nothing here imports torch."""

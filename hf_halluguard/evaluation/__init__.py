@@ -1,0 +1,1 @@
+"""Benchmarks, one a file, over one runner. Scoring imports no torch."""

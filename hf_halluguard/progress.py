@@ -1,0 +1,25 @@
+"""A progress bar with a time estimate, on standard error."""
+
+import os
+from collections.abc import Iterator, Sequence
+from typing import TypeVar
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
+
+Step = TypeVar("Step")
+
+
+def track(steps: Sequence[Step], description: str) -> Iterator[Step]:
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeElapsedColumn(),
+        TextColumn("left"),
+        TimeRemainingColumn(),
+    )
+    silent = not steps or os.environ.get("RANK", "0") != "0"
+    options = {"refresh_per_second": 1, "speed_estimate_period": 3600}
+    with Progress(*columns, console=Console(stderr=True), disable=silent, **options) as progress:  # type: ignore[arg-type]
+        yield from progress.track(steps, description=description)

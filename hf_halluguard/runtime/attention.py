@@ -1,0 +1,71 @@
+"""Attention for the few queries that a method edits. Everything else stays on the model's own kernel."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad, scaled_dot_product_attention
+
+
+class Keys:
+    """What one forward pass knows of its key positions, cut or padded to the keys that each layer really has.
+
+    A sliding cache has only the newest keys, and a static one has empty slots after them.
+    """
+
+    def __init__(self, total: int, visible: Tensor | None, image: Tensor | None = None) -> None:
+        self.total = total  # positions so far, this pass's included
+        self._visible, self._image = visible, image  # [R, P]; None: no padding
+        self._images: dict[tuple[int, torch.device], Tensor] = {}
+        self._masks: dict[tuple[int, int, int | None, torch.device], Tensor | None] = {}
+
+    def image(self, length: int, device: torch.device) -> Tensor:
+        """[R, 1, 1, K]."""
+        if (length, device) not in self._images:
+            assert self._image is not None
+            self._images[length, device] = self._aligned(self._image, length, 0).to(device)[:, None, None]
+        return self._images[length, device]
+
+    def mask(self, length: int, width: int, window: int | None, device: torch.device) -> Tensor | None:
+        """[R or 1, 1, Q, K], true where the last Q queries may look; None if that is everywhere."""
+        if (length, width, window, device) not in self._masks:
+            mask = None if self._visible is None else self._aligned(self._visible, length, 1).to(device)[:, None, None]
+            if width > 1 or length > self.total or (window and window < length):
+                last = min(length, self.total)
+                age = torch.arange(last - width, last, device=device)[:, None] - torch.arange(length, device=device)
+                causal = ((age >= 0) & (age < (window or length)))[None, None]
+                mask = causal if mask is None else causal & mask
+            self._masks[length, width, window, device] = mask
+        return self._masks[length, width, window, device]
+
+    def _aligned(self, values: Tensor, length: int, fill: int) -> Tensor:
+        first = max(0, self.total - length)
+        return pad(values, (0, first + length - values.shape[1]), value=fill)[:, first:]
+
+
+def attend(
+    query: Tensor,  # [R, H, Q, d]
+    key: Tensor,  # [R, G, K, d], with G groups of heads
+    value: Tensor,
+    mask: Tensor | None,  # boolean or additive
+    scaling: float | None,
+    softcap: float | None,
+    edit: Callable[[Tensor], Tensor] | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """The output [R, Q, H, d], and the weights [R, H, Q, K] if they were computed."""
+    rows, heads, width, size = query.shape
+    packed = query.reshape(rows, key.shape[1], -1, size)  # a group's heads share its keys, which are never repeated
+    weights = None
+    if edit is None and softcap is None and width == 1:
+        output = scaled_dot_product_attention(packed, key, value, attn_mask=mask, scale=scaling)
+    else:
+        scores = ((packed * (scaling or size**-0.5)) @ key.mT).view(rows, heads, width, -1).float()
+        if softcap is not None:
+            scores = softcap * torch.tanh(scores / softcap)
+        if edit is not None:
+            scores = edit(scores)
+        if mask is not None:
+            scores = torch.where(mask, scores, -torch.inf) if mask.dtype == torch.bool else scores + mask
+        weights = scores.softmax(-1)
+        output = weights.to(value.dtype).view(*packed.shape[:3], -1) @ value
+    return output.reshape(rows, heads, width, -1).transpose(1, 2), weights
