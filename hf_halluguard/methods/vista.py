@@ -11,6 +11,9 @@ from torch.nn.functional import normalize
 from hf_halluguard.artifacts.config import Shape
 from hf_halluguard.methods.base import BLIND, Band, Choice, Context, Method, Processor, Share, Strength
 
+# Where the image has not reached the last token yet, as after a short convolution, v is rounding error: no direction.
+_ROUNDING = 0.01
+
 
 @dataclass(frozen=True)
 class VISTA(Method):
@@ -56,7 +59,9 @@ class VISTAProcessor(Processor):
     def rehearse(self, choice: Choice) -> None:
         has_image = self.context.image.any(-1, keepdim=True)
         for layer, seeing in self.seeing.items():
-            direction = normalize(seeing.float() - self.blind[layer].float(), dim=-1)
+            added = seeing.float() - self.blind[layer].float()
+            floor = _ROUNDING * seeing.float().norm(dim=-1, keepdim=True)
+            direction = added / torch.maximum(added.norm(dim=-1, keepdim=True), floor)
             self.directions[layer] = (direction * has_image.to(direction.device))[:, None]
 
     def edit_mlp(self, layer: int, hidden: Tensor) -> Tensor:

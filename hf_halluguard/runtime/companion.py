@@ -19,8 +19,8 @@ _PIXELS = ("pixel_values", "pixel_values_videos")
 class Companion:
     """It has a cache of its own, which the caller never sees."""
 
-    def __init__(self, prompt: dict[str, Any], cache: Cache, *, own_positions: bool) -> None:
-        self.prompt, self.cache, self.own_positions = prompt, cache, own_positions
+    def __init__(self, prompt: dict[str, Any], cache: Cache) -> None:
+        self.prompt, self.cache = prompt, cache
         self.visible: Tensor = prompt["attention_mask"].bool()  # [R, its prompt's length]
         self.padded = not self.visible.all()
         self.total = self.visible.shape[1]
@@ -32,8 +32,10 @@ class Companion:
         copies = torch.arange(len(logits), device=logits.device).repeat_interleave(rows // len(logits))
         if rows > len(logits):
             self.cache.reorder_cache(copies)
-        self.logits, self.visible, self.prompt = logits[copies], self.visible[copies.to(self.visible.device)], {}
-        self._dropped = self.total - self.visible.sum(-1, keepdim=True)
+        self.logits, copies = logits[copies], copies.to(self.visible.device)
+        last = self.prompt["position_ids"][..., -1:]
+        self._offset = last.expand(*last.shape[:-2], len(logits), 1)[..., copies, :] - self.total
+        self.visible, self.prompt = self.visible[copies], {}
 
     def advance(self) -> Keys:
         """Count one more position, and describe the keys that it will see."""
@@ -42,8 +44,7 @@ class Companion:
 
     def positions(self, real: Tensor) -> Tensor:
         """Position ids of the newest token, shaped like the real ones: [R, 1], or [axes, R, 1] for M-RoPE."""
-        real = real[..., -1:].expand(*real.shape[:-2], len(self.visible), 1)
-        return (self.total - 1 - self._dropped).to(real.device).expand_as(real) if self.own_positions else real
+        return (self.total + self._offset).to(real.device).expand(*real.shape[:-2], len(self.visible), 1)
 
     def step_inputs(self, real: Mapping[str, Any]) -> dict[str, Any]:
         """For a pass of its own, where it cannot ride along."""
@@ -66,6 +67,6 @@ def noised_prompt(model: Any, arguments: Mapping[str, Any], change: Callable[[Te
         )
     inputs = {name: change(value) if name in _PIXELS else value for name, value in inputs.items()}
     inputs.pop("labels", None)
-    if "position_ids" not in inputs and "position_ids" in accepted:
+    if "position_ids" not in inputs:
         inputs["position_ids"] = model._prepare_position_ids_for_generation(inputs["input_ids"], dict(inputs))
     return inputs

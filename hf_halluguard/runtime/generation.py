@@ -100,17 +100,17 @@ def _companion(
     config = layout.model.config
     if callable(kind):
         inputs = noised_prompt(layout.model, {**request.arguments, **prompt.inputs}, kind)
-        return Companion(inputs, growing_cache(config), own_positions=False)
+        return Companion(inputs, growing_cache(config))
     given = request["cache"] or request["past_key_values"]
     full_attention = set(getattr(layout.text_config, "layer_types", None) or ()) <= {"full_attention"}
     static = (request["cache_implementation"] == "static" or isinstance(given, StaticCache)) and full_attention
     # A static cache cannot gain rows later.
     inputs = (rows if static else prompt).blind(marker_ids(layout, calibration))
     if not static:
-        return Companion(inputs, growing_cache(config), own_positions=True)
+        return Companion(inputs, growing_cache(config))
     new_tokens = request["max_new_tokens"] or max(request["max_length"] or 0, 20)
     length = ((inputs["attention_mask"].shape[1] + new_tokens) // _STATIC_STEP + 1) * _STATIC_STEP
-    return Companion(inputs, StaticCache(config=config, max_cache_len=length), own_positions=True)
+    return Companion(inputs, StaticCache(config=config, max_cache_len=length))
 
 
 def _with_traces(output: Any, traces: Mapping[str, Sequence[Tensor]], prompt: Prompt, request: Request) -> Any:

@@ -70,6 +70,9 @@ class Responder:
             texts, images = ["\n".join(each) for each in turns], [photo for photo in photos if photo] or None
         inputs = self.processor(text=texts, images=images, **options)
         inputs.pop("labels", None)
+        if "qformer_input_ids" in inputs:  # InstructBLIP's Q-Former counts positions from the left, padding included
+            encoded = self.processor.qformer_tokenizer(texts, padding=True, padding_side="right", return_tensors="pt")
+            inputs.update({f"qformer_{name}": encoded[name] for name in ("input_ids", "attention_mask")})
         return inputs.to(inputs_device(self.model), dtype=bare_model(self.model).dtype)
 
     def batch(self, chats: Sequence[Chat]) -> "Batch":

@@ -1,0 +1,82 @@
+"""A made-up calibration for the tiny models, and each method's settings beside the reference's."""
+
+import torch
+from families import HEADS, IMAGE, LAYERS, MARKERS, NEVER_SAID, VIDEO, WIDTH, photo
+from reference import Reference
+
+import hf_halluguard as hg
+from hf_halluguard.artifacts.config import ArtifactConfig
+from hf_halluguard.methods.vcd import add_noise
+from hf_halluguard.runtime.layout import Layout
+from hf_halluguard.runtime.responder import Responder
+
+CHOSEN = [(1, 0), (1, 3), (3, 1), (3, 2)]
+VECTORS = torch.nn.functional.normalize(torch.randn(LAYERS, WIDTH, generator=torch.Generator().manual_seed(1)), dim=-1)
+SCALES = torch.tensor([[1.0], [2.0], [3.0], [4.0]])
+GATE = {"lambda_min": 0.2, "lambda_max": 2.0, "ema": 0.4, "cap": 1.4, "temperature": 1.5}
+SETTINGS = {
+    "savae": {"alpha": 0.8},
+    "tlvs": GATE,
+    "contrast": {"gamma": 1.5},
+    "devils": {"alpha": 0.7, "layers": (0, 2)},
+    "pai": {"alpha": 0.6, "gamma": 1.5, "layers": (1, 3)},
+    "vcd": {"alpha": 2.0, "noise_step": 900},
+    "vista": {"strength": 0.3, "mix": 0.3, "layers": (1, 2)},
+}
+RULES = {
+    **SETTINGS,
+    "savae": {"alpha": 0.8, "heads": CHOSEN},
+    "tlvs": GATE | {"mu": 0.1, "sigma": 0.3, "vectors": VECTORS * SCALES},
+    "devils": {"alpha": 0.7, "heads": [(layer, head) for layer in range(3) for head in range(HEADS)]},
+    "pai": SETTINGS["pai"] | {"layers": (1, 2, 3)},
+}
+STEPS = 6
+FULL = {"max_new_tokens": STEPS, "return_dict_in_generate": True, "output_logits": True}
+
+
+def calibration_for(model):
+    tensors = {
+        "savae.heads": torch.tensor(CHOSEN),
+        "savae.nvar": torch.arange(LAYERS * HEADS).view(LAYERS, HEADS) / 100,
+        "tlvs.vectors": VECTORS,
+        "tlvs.directions": -VECTORS,
+        "tlvs.scales": SCALES,
+        "tlvs.gate": torch.tensor([0.1, 0.3]),
+    }
+    config = ArtifactConfig(base_model=Layout.of(model).checkpoint(), image_tokens=999, marker_ids=tuple(MARKERS))
+    return hg.Calibration(config).updated(tensors, settings=SETTINGS, recipe=[{"method": "savae"}, {"method": "contrast"}])
+
+
+def prompt(model, processor, texts=("describe the image",), photos=None):
+    photos = [photo(seed) for seed in range(len(texts))] if photos is None else photos
+    return dict(Responder(model, processor).inputs(photos, [[text] for text in texts]))
+
+
+def guarded(model, inputs, guard, **options):
+    options = FULL | {"halluguard_artifacts": calibration_for(model)} | options
+    return hg.generate(model, **inputs, halluguard=guard, **options)
+
+
+def reference(model, inputs, *names, **changes):
+    rules = {name: RULES[name] | changes for name in names}
+    if "vcd" in rules:
+        rules["vcd"]["pixels"] = add_noise(inputs["pixel_values"], 900)
+    return Reference(model, inputs, [IMAGE, VIDEO], MARKERS, rules)
+
+
+def distribution(output, row=0):
+    return torch.stack(output.logits)[:, row].softmax(-1)
+
+
+def assert_matches(output, expected, row=0):
+    """A row of generate's output against the reference's own greedy run."""
+    tokens, steps = expected.generate(STEPS, NEVER_SAID)
+    assert output.sequences[row, -STEPS:].tolist() == tokens
+    torch.testing.assert_close(distribution(output, row), steps["logits"].softmax(-1), atol=2e-4, rtol=1e-3)
+    if "tlvs" in expected.rules:
+        torch.testing.assert_close(output.halluguard.sensitivity[row], steps["sensitivity"], atol=5e-4, rtol=1e-3)
+        torch.testing.assert_close(output.halluguard.strength[row], steps["strength"], atol=5e-4, rtol=1e-3)
+
+
+def assert_differs(output, plain):
+    assert (distribution(output)[0] - distribution(plain)[0]).abs().max() > 1e-3

@@ -1,0 +1,59 @@
+"""Every family with every method."""
+
+import pytest
+import torch
+from cases import FULL, assert_differs, assert_matches, guarded, prompt, reference
+from families import FAMILIES, REFUSED, build, photo
+
+from hf_halluguard import HalluGuardError
+from hf_halluguard.methods import METHODS
+
+every_family = pytest.mark.parametrize("family", FAMILIES)
+
+
+@every_family
+@pytest.mark.parametrize("method", METHODS)
+def test_equals_the_reference_and_differs_from_plain(family, method):
+    model, processor = build(family)
+    inputs = prompt(model, processor)
+    if (family, method) in REFUSED:
+        with pytest.raises(HalluGuardError, match="pixel_values"):
+            guarded(model, inputs, method)
+        return
+    output = guarded(model, inputs, method)
+    assert_matches(output, reference(model, inputs, method))
+    assert_differs(output, model.generate(**inputs, **FULL))
+
+
+@every_family
+def test_padded_batch(family):
+    model, processor = build(family)
+    texts, photos = ["what is there in the photo please", "describe"], [photo(0), photo(1, (16, 32))]
+    output = guarded(model, prompt(model, processor, texts, photos), ["savae", "tlvs"])
+    for row in range(2):
+        alone = prompt(model, processor, [texts[row]], [photos[row]])
+        assert_matches(output, reference(model, alone, "savae", "tlvs"), row)
+
+
+@every_family
+def test_beams_carry_their_own_state(family):
+    model, processor = build(family)
+    inputs = prompt(model, processor)
+    output = guarded(model, inputs, ["savae", "tlvs"], num_beams=3, num_return_sequences=3, output_scores=True)
+    expected = reference(model, inputs, "savae", "tlvs")
+    for row, tokens in enumerate(output.sequences[:, -FULL["max_new_tokens"] :]):
+        steps = expected.score(tokens.tolist())
+        score = steps["logits"].log_softmax(-1).gather(1, tokens[:, None]).mean()
+        torch.testing.assert_close(output.sequences_scores[row], score, atol=1e-3, rtol=0)
+        torch.testing.assert_close(output.halluguard.strength[row], steps["strength"], atol=1e-3, rtol=0)
+        torch.testing.assert_close(output.halluguard.sensitivity[row], steps["sensitivity"], atol=1e-3, rtol=1e-3)
+
+
+@every_family
+def test_static_cache(family):
+    if family == "PaliGemma":
+        pytest.skip("transformers itself fails on PaliGemma 2 with a static cache")
+    model, processor = build(family)
+    inputs = prompt(model, processor)
+    output = guarded(model, inputs, ["savae", "tlvs"], cache_implementation="static")
+    assert_matches(output, reference(model, inputs, "savae", "tlvs"))
