@@ -24,6 +24,7 @@ _MODULES = {
     "set_layout": "runtime.layout",
     "calibrate": "calibration.pipeline",
     "evaluate": "evaluation.runner",
+    "flag_risky": "runtime.tokens",
     "Calibration": "artifacts.calibration",
     "HalluGuardError": "errors",
     "ArtifactError": "errors",

@@ -43,8 +43,10 @@ def calibration_for(model):
         "tlvs.scales": SCALES,
         "tlvs.gate": torch.tensor([0.1, 0.3]),
     }
-    config = ArtifactConfig(base_model=Layout.of(model).checkpoint(), image_tokens=999, marker_ids=tuple(MARKERS))
-    return hg.Calibration(config).updated(tensors, settings=SETTINGS, recipe=[{"method": "savae"}, {"method": "contrast"}])
+    config = ArtifactConfig(base_model=Layout.of(model).checkpoint(), marker_ids=tuple(MARKERS))
+    return hg.Calibration(config).updated(
+        tensors, settings=SETTINGS, recipe=[{"method": "savae"}, {"method": "contrast"}]
+    )
 
 
 def prompt(model, processor, texts=("describe the image",), photos=None):

@@ -78,7 +78,9 @@ def clip_processor(processor, images):
 
 def llava():
     config = tf.LlavaConfig(text_config=text("llama"), vision_config=VISION, image_token_index=IMAGE)
-    return config, clip_processor(tf.LlavaProcessor, tf.CLIPImageProcessor(size={"shortest_edge": 16}, crop_size=SQUARE))
+    return config, clip_processor(
+        tf.LlavaProcessor, tf.CLIPImageProcessor(size={"shortest_edge": 16}, crop_size=SQUARE)
+    )
 
 
 def llava_next():
@@ -162,7 +164,9 @@ def qwen3_5():
 
 
 def internvl():
-    config = tf.InternVLConfig(text_config=text("qwen2"), vision_config=VISION, image_token_id=IMAGE, image_seq_length=4)
+    config = tf.InternVLConfig(
+        text_config=text("qwen2"), vision_config=VISION, image_token_id=IMAGE, image_seq_length=4
+    )
     words = tokenizer(start_image_token="<start>", end_image_token="<end>", context_image_token="<image>")
     images, videos = tf.GotOcr2ImageProcessor(size=SQUARE, max_patches=2), tf.InternVLVideoProcessor(size=SQUARE)
     return config, tf.InternVLProcessor(images, words, videos, 4, template())
@@ -207,8 +211,12 @@ def gemma4():
         audio_token_id=IDS["<audio>"],
     )
     images = tf.Gemma4ImageProcessor(patch_size=4, pooling_kernel_size=2, max_soft_tokens=70)
-    words = tokenizer(boi_token="<start>", eoi_token="<end>", **dict.fromkeys(["audio_token", "boa_token", "eoa_token"], "<audio>"))
-    return config, tf.Gemma4Processor(tf.Gemma4AudioFeatureExtractor(), images, words, tf.Gemma4VideoProcessor(), template())
+    words = tokenizer(
+        boi_token="<start>", eoi_token="<end>", **dict.fromkeys(["audio_token", "boa_token", "eoa_token"], "<audio>")
+    )
+    return config, tf.Gemma4Processor(
+        tf.Gemma4AudioFeatureExtractor(), images, words, tf.Gemma4VideoProcessor(), template()
+    )
 
 
 def paligemma():
@@ -242,7 +250,9 @@ def instructblip(decoder=None):
         num_query_tokens=4,
         image_token_index=IMAGE,
     )
-    return config, tf.InstructBlipProcessor(tf.BlipImageProcessor(size=SQUARE), tokenizer(image_token=None), tokenizer(), 4)
+    return config, tf.InstructBlipProcessor(
+        tf.BlipImageProcessor(size=SQUARE), tokenizer(image_token=None), tokenizer(), 4
+    )
 
 
 FAMILIES = {

@@ -126,7 +126,11 @@ class Reference:
         stock = source.eager_attention_forward
 
         def attention(module, *args, **kwargs):
-            return self.attention(attentions[module], *args, **kwargs) if module in attentions else stock(module, *args, **kwargs)
+            return (
+                self.attention(attentions[module], *args, **kwargs)
+                if module in attentions
+                else stock(module, *args, **kwargs)
+            )
 
         with mock.patch.object(source, "eager_attention_forward", attention), ExitStack() as stack:
             for index, layer in enumerate(self.layers):

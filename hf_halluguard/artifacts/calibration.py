@@ -46,7 +46,9 @@ class Calibration:
                 f"`hf-halluguard calibrate {self.config.base_model.name} --images DIR`."
             )
         found = self.tensors[name]
-        fits = found.ndim == len(shape) and all(want in (-1, size) for want, size in zip(shape, found.shape, strict=True))
+        fits = found.ndim == len(shape) and all(
+            want in (-1, size) for want, size in zip(shape, found.shape, strict=True)
+        )
         if shape and not fits:
             raise ArtifactError(f"The calibration is damaged: {name} has shape {tuple(found.shape)}, not {shape}.")
         return found

@@ -41,7 +41,7 @@ class Checkpoint(msgspec.Struct, frozen=True):
 class ArtifactConfig(msgspec.Struct, frozen=True, kw_only=True):
     format_version: int = FORMAT_VERSION
     base_model: Checkpoint
-    image_tokens: int  # of a typical calibration photo
+    image_tokens: dict[str, int] = {}  # method name -> those of a typical photo that it was calibrated on
     marker_ids: tuple[int, ...] = ()  # tokens that the processor puts around and between image tokens
     settings: dict[str, dict[str, Any]] = {}  # method name -> its fields
     recipe: list[dict[str, Any]] = []  # the methods that "auto" stands for

@@ -37,13 +37,13 @@ def find(checkpoint: Checkpoint) -> Calibration | None:
     return Calibration.from_pretrained(shipped) if shipped else None
 
 
-def store(calibration: Calibration) -> Path:
+def store(calibration: Calibration) -> None:
     """Keep it for this user, in place of an earlier calibration of the same checkpoint."""
-    checkpoint = calibration.config.base_model
-    folder = user_store() / _store_name(checkpoint)
-    folder = next(_matching(checkpoint, user_store(), strict=False), folder)
-    calibration.save_pretrained(folder)
-    return folder
+    calibration.save_pretrained(stored_folder(calibration.config.base_model))
+
+
+def stored_folder(checkpoint: Checkpoint) -> Path:
+    return next(_matching(checkpoint, user_store(), strict=False), user_store() / _store_name(checkpoint))
 
 
 def _store_name(checkpoint: Checkpoint) -> str:

@@ -31,7 +31,9 @@ def fit_heads(
     layout, decode = responder.layout, responder.tokenizer.decode
     object_tokens = sum(len(record.object_tokens) for record in records)
     if not object_tokens:
-        raise HalluGuardError("No description names an annotated object; use more photos, or leave the annotations out.")
+        raise HalluGuardError(
+            "No description names an annotated object; use more photos, or leave the annotations out."
+        )
     trajectories = torch.cat([record.trajectories for record in records])
     weights = torch.cat([record.times_attended for record in records])
     spoken = {word for sample in samples for word in words(sample.text) if word.isalpha()}
@@ -45,7 +47,11 @@ def fit_heads(
 
     on_image = sum(record.image_attention for record in records) / object_tokens
     on_mentions = torch.cat([record.mention_attention for record in records])
-    on_sinks, vasr, mention_sinks = torch.zeros_like(on_image), torch.zeros_like(on_image), torch.zeros_like(on_mentions)
+    on_sinks, vasr, mention_sinks = (
+        torch.zeros_like(on_image),
+        torch.zeros_like(on_image),
+        torch.zeros_like(on_mentions),
+    )
     places = []
     if tau is None:
         logger.info("The fixation scores have no valley, so no image token is marked as a sink.")
@@ -53,7 +59,10 @@ def fit_heads(
         pairs = list(zip(samples, records, strict=True))
         found = shared_map(lambda pair: _sink_attention(responder, *pair, vocabulary, tau), pairs, "Finding sinks")
         on_sinks, vasr = (sum(each[part] for each in found) / object_tokens for part in (0, 1))
-        mention_sinks, places = torch.cat([each[2] for each in found]), torch.cat([each[3] for each in found]).bincount().tolist()
+        mention_sinks, places = (
+            torch.cat([each[2] for each in found]),
+            torch.cat([each[3] for each in found]).bincount().tolist(),
+        )
 
     nvar = (on_image - on_sinks).clamp(min=0)
     nvar[[layer not in layout.attention_layers for layer in range(len(nvar))]] = -1
@@ -71,7 +80,11 @@ def fit_heads(
         "report.false_mentions": mentions[~is_true],
         "report.sink_places": torch.tensor(places, dtype=torch.long),
     }
-    return tensors, {"object_tokens": object_tokens, "sink_vocabulary": [decode([each]) for each in vocabulary], "tau": tau}
+    return tensors, {
+        "object_tokens": object_tokens,
+        "sink_vocabulary": [decode([each]) for each in vocabulary],
+        "tau": tau,
+    }
 
 
 @torch.no_grad()

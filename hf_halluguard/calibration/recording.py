@@ -68,7 +68,7 @@ class Record:
 
 
 @torch.no_grad()
-def record(responder: Responder, sample: Sample, marker_ids: Sequence[int], labelled: bool, lens: bool) -> Record:
+def record(responder: Responder, sample: Sample, marker_ids: Sequence[int]) -> Record:
     forced = ForcedAnswer(responder, sample.chat, sample.tokens)
     recorder = Recorder(responder.layout, forced.prompt.image)
     logits, blind = forced.logits(recorder), forced.blind_logits(marker_ids)
@@ -77,9 +77,8 @@ def record(responder: Responder, sample: Sample, marker_ids: Sequence[int], labe
     starts = torch.tensor([word.start for word in sample.words])
     few = max(1, round(_EXTREME_SHARE * len(starts)))
 
-    real = [token for token, is_there in sample.mentions.items() if is_there]
-    objects = real if labelled else starts[delta.topk(few).indices].tolist()
-    attention = recorder.attention[objects if lens else []]
+    objects = sample.real_mentions if sample.present is not None else starts[delta.topk(few).indices].tolist()
+    attention = recorder.attention[objects]
     attended, times = attention.topk(min(_MOST_ATTENDED, attention.shape[1])).indices.unique(return_counts=True)
 
     masses, states = recorder.stacked(recorder.masses), recorder.stacked(recorder.answer_states)

@@ -16,7 +16,9 @@ def sink_vocabulary(trajectories: Tensor, weights: Tensor, is_meaningful: Callab
     """Ŝ: the commonest lens tokens that mean nothing. Trajectories [N, L] count `weights` [N] times."""
     counts = Counter(trajectories.repeat_interleave(weights, dim=0).flatten().tolist())
     vacuous = (token for token, _ in counts.most_common() if not is_meaningful(token))
-    return torch.tensor([token for token, _ in zip(vacuous, range(SINK_VOCABULARY_SIZE), strict=False)], dtype=torch.long)
+    return torch.tensor(
+        [token for token, _ in zip(vacuous, range(SINK_VOCABULARY_SIZE), strict=False)], dtype=torch.long
+    )
 
 
 def fixation(trajectories: Tensor, vocabulary: Tensor) -> Tensor:

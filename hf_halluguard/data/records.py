@@ -93,7 +93,9 @@ def _csv(path: FilePath, kind: type[msgspec.Struct]) -> Iterator[tuple[str, Any]
     for row in reader:
         cells = [cell.strip() for cell in row]
         if any(cells[len(header) :]):
-            raise HalluGuardError(f"{path}, line {reader.line_num}: more cells than columns; quote text with {separator!r}.")
+            raise HalluGuardError(
+                f"{path}, line {reader.line_num}: more cells than columns; quote text with {separator!r}."
+            )
         if any(cells) and row != header:
             yield f"line {reader.line_num}", dict(zip(header, cells, strict=False))
 

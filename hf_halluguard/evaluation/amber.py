@@ -8,10 +8,10 @@ import msgspec
 from hf_halluguard.data.photos import Photo
 from hf_halluguard.data.records import FilePath, read_json, read_rows, read_text
 from hf_halluguard.data.vocabulary import Vocabulary
+from hf_halluguard.defaults import MAX_NEW_TOKENS
 from hf_halluguard.errors import HalluGuardError
 from hf_halluguard.evaluation import yes_no
 from hf_halluguard.evaluation.benchmark import Benchmark, Item, Replies, Scores, percent, require_unique
-from hf_halluguard.evaluation.chair import MAX_NEW_TOKENS
 
 
 class _Query(msgspec.Struct):
@@ -47,7 +47,10 @@ class _Amber(Benchmark):
         self.items = [Item(str(each.id), Photo.at(Path(images, each.image)), (each.query,)) for each in queries]
 
     def export(self, replies: Replies) -> object:
-        return [{"id": int(item.id), "response": self._exported(reply)} for item, (reply,) in zip(self.items, replies, strict=True)]
+        return [
+            {"id": int(item.id), "response": self._exported(reply)}
+            for item, (reply,) in zip(self.items, replies, strict=True)
+        ]
 
     def _exported(self, reply: str) -> str:
         return reply

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from hf_halluguard.artifacts.calibration import Calibration
+from hf_halluguard.defaults import BATCH_SIZE
 from hf_halluguard.evaluation.benchmark import Item
 from hf_halluguard.evaluation.journal import Journal, item_key
 from hf_halluguard.runtime.guards import Artifacts, Guard, resolve
 from hf_halluguard.runtime.processes import shared_map
 from hf_halluguard.runtime.responder import Answer, Batch, Chat, Responder
 
-BATCH_SIZE = 32
 # A batch is cut short at this many image tokens, so that many tiles need no more memory than few.
 _IMAGE_TOKENS_A_BATCH = 12_000
 
@@ -43,9 +43,13 @@ class Answering:
                 if missing := tuple(place for place in places if keys[place] not in journal.answers):
                     asked = [items[place] for place in missing]
                     if missing not in batches:
-                        batches[missing] = self.responder.batch([Chat(each.photo, each.questions[:1]) for each in asked])
+                        batches[missing] = self.responder.batch(
+                            [Chat(each.photo, each.questions[:1]) for each in asked]
+                        )
                     answers = self._converse(batches[missing], asked, guards[label], artifacts, generation)
-                    journal.add({keys[place]: (items[place], each) for place, each in zip(missing, answers, strict=True)})
+                    journal.add(
+                        {keys[place]: (items[place], each) for place, each in zip(missing, answers, strict=True)}
+                    )
             return {label: [journal.answers[keys[place]] for place in places] for label, journal in journals.items()}
 
         size = self._batch_size(items)
@@ -66,9 +70,10 @@ class Answering:
         names = {method.name for method in methods}
         used = {name: tensor for name, tensor in calibration.tensors.items() if name.partition(".")[0] in names}
         config = calibration.config
+        tokens = {name: config.image_tokens.get(name) for name in names}
         return settings | {
             "methods": described,
-            "calibration": (Calibration(config, used).checksum, config.image_tokens, config.marker_ids),
+            "calibration": (Calibration(config, used).checksum, tokens, config.marker_ids),
         }
 
     def _batch_size(self, items: Sequence[Item]) -> int:
@@ -77,10 +82,17 @@ class Answering:
         return max(1, min(self.batch_size, _IMAGE_TOKENS_A_BATCH // max(tokens, 1)))
 
     def _converse(
-        self, batch: Batch, items: Sequence[Item], guard: Guard | None, artifacts: Artifacts, generation: Mapping[str, Any]
+        self,
+        batch: Batch,
+        items: Sequence[Item],
+        guard: Guard | None,
+        artifacts: Artifacts,
+        generation: Mapping[str, Any],
     ) -> list[list[Answer]]:
         answers = [[answer] for answer in batch.answer(guard, artifacts, **generation)]
-        while going := [(item, so_far) for item, so_far in zip(items, answers, strict=True) if len(so_far) < len(item.questions)]:
+        while going := [
+            (item, so_far) for item, so_far in zip(items, answers, strict=True) if len(so_far) < len(item.questions)
+        ]:
             chats = [Chat(item.photo, _turns(item.questions, so_far)) for item, so_far in going]
             replies = self.responder.batch(chats).answer(guard, artifacts, **generation)
             for (_, so_far), reply in zip(going, replies, strict=True):

@@ -21,7 +21,9 @@ def intervals(
     """The ends of the 95% interval of each named difference."""
     draws = differences(measures, ours, theirs)
     ends = {"low": 2.5, "high": 97.5}
-    return {f"{name}_{label}_{end}": float(np.percentile(draws[name], at)) for name in names for end, at in ends.items()}
+    return {
+        f"{name}_{label}_{end}": float(np.percentile(draws[name], at)) for name in names for end, at in ends.items()
+    }
 
 
 def ratio(part: np.ndarray, whole: np.ndarray) -> np.ndarray:

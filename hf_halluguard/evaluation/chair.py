@@ -10,13 +10,12 @@ from hf_halluguard.data.coco import Annotations
 from hf_halluguard.data.photos import Photo, PhotoSource, find_photos
 from hf_halluguard.data.records import FilePath, read_rows
 from hf_halluguard.data.vocabulary import Vocabulary
+from hf_halluguard.defaults import MAX_NEW_TOKENS, PROMPT
 from hf_halluguard.errors import HalluGuardError
 from hf_halluguard.evaluation import text
 from hf_halluguard.evaluation.benchmark import PLAIN, Benchmark, Item, Replies, Scores, require_unique
 from hf_halluguard.evaluation.bootstrap import intervals, ratio
 
-PROMPT = "Please help me describe the image in detail."
-MAX_NEW_TOKENS = 256
 _WITH_INTERVALS = ("invented", "recall", "f1", "chair_s", "chair_i")
 
 
@@ -56,7 +55,9 @@ def summary(counts: np.ndarray) -> Scores:
 def photo_ids(photos: Sequence[Photo], annotations: Annotations) -> list[int]:
     ids = [annotations.image_id(PurePath(photo.name).name) for photo in photos]
     if unknown := [photo.name for photo, image in zip(photos, ids, strict=True) if image is None]:
-        raise HalluGuardError(f"{len(unknown)} of the {len(ids)} photos have no annotation, the first being {unknown[0]}.")
+        raise HalluGuardError(
+            f"{len(unknown)} of the {len(ids)} photos have no annotation, the first being {unknown[0]}."
+        )
     require_unique(ids, "Among the photos, image")
     return [image for image in ids if image is not None]
 
@@ -86,7 +87,9 @@ class Chair(Benchmark):
             if method != PLAIN:
                 control = self._count(_cut_to_mean(plain_captions, rows[method]["words"]))
                 rows[method] |= intervals(measures, ours, plain, _WITH_INTERVALS)
-                rows[method] |= {f"cut_{name}": summary(control)[name] for name in ("invented", "recall", "f1", "words")}
+                rows[method] |= {
+                    f"cut_{name}": summary(control)[name] for name in ("invented", "recall", "f1", "words")
+                }
                 rows[method] |= intervals(measures, ours, control, ["f1"], "over_cut")
         return rows
 

@@ -6,8 +6,8 @@ import msgspec
 
 from hf_halluguard.data.photos import Photo
 from hf_halluguard.data.records import FilePath, read_rows
+from hf_halluguard.defaults import MAX_NEW_TOKENS
 from hf_halluguard.evaluation.benchmark import Benchmark, Item, Replies, Scores
-from hf_halluguard.evaluation.chair import MAX_NEW_TOKENS
 
 
 class _Row(msgspec.Struct):

@@ -94,7 +94,9 @@ class Pope(Benchmark):
 
     def score(self, replies: Replies) -> Scores:
         counts, splits = self._count(replies), np.array([question.split for question in self.questions])
-        by_split = {f"{split}_accuracy": yes_no.summary(counts[splits == split])["accuracy"] for split in np.unique(splits)}
+        by_split = {
+            f"{split}_accuracy": yes_no.summary(counts[splits == split])["accuracy"] for split in np.unique(splits)
+        }
         return yes_no.summary(counts) | by_split
 
     def compare(self, replies: Mapping[str, Replies]) -> dict[str, Scores]:

@@ -9,7 +9,8 @@ from typing import Any
 
 import msgspec
 
-from hf_halluguard.evaluation.answering import BATCH_SIZE, Answering, texts
+from hf_halluguard.defaults import BATCH_SIZE
+from hf_halluguard.evaluation.answering import Answering, texts
 from hf_halluguard.evaluation.benchmark import PLAIN, Benchmark, Replies, Scores, require_photos, require_unique
 from hf_halluguard.runtime.guards import Artifacts, Guard, parse
 from hf_halluguard.runtime.processes import state
@@ -25,6 +26,11 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         return {"benchmark": self.benchmark, "setting": self.setting, "rows": self.rows}
+
+    def summary(self) -> dict[str, Any]:
+        """For an artifact's card: the measures that every row has."""
+        rows = {method: {name: round(row[name], 2) for name in self.rows[PLAIN]} for method, row in self.rows.items()}
+        return {"setting": self.setting, "rows": rows}
 
 
 def evaluate(
@@ -51,7 +57,7 @@ def evaluate(
         require_unique(map(label_of, methods), "The method")
         methods = {label_of(guard): guard for guard in methods}
     folder = Path(output) if output else None
-    responder = Responder(model, processor, processor_options, Path(cache) if cache else None)
+    responder = Responder(model, processor, processor_options, Path(cache, "features") if cache else None)
     generation = {"max_new_tokens": benchmark.max_new_tokens} | generation
     answering = Answering(responder, batch_size, folder / "journal" if folder else None)
     answers = answering.run(benchmark.items, {PLAIN: None, **methods}, artifacts, benchmark.name, **generation)

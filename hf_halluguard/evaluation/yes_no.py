@@ -20,7 +20,9 @@ def read_verdict(reply: str) -> bool | None:
 
 def count(said: Sequence[bool], truth: Sequence[bool]) -> np.ndarray:
     """[questions, C]: what `measures` sums."""
-    return np.array([(1, ours == right, ours and right, ours, right) for ours, right in zip(said, truth, strict=True)], float)
+    return np.array(
+        [(1, ours == right, ours and right, ours, right) for ours, right in zip(said, truth, strict=True)], float
+    )
 
 
 def measures(sums: np.ndarray) -> dict[str, np.ndarray]:

@@ -12,7 +12,10 @@ if TYPE_CHECKING:
 METHODS = {
     "savae": "SAVAE",
     "tlvs": "TLVS",
+    "gains": "Gains",
     "contrast": "Contrast",
+    "stop": "Stop",
+    "monitor": "Monitor",
     "devils": "Devils",
     "pai": "PAI",
     "vcd": "VCD",

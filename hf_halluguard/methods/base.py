@@ -120,6 +120,10 @@ class Processor:
         """[R, V], as the methods before this one left them."""
         return logits
 
+    def conclude(self, tokens: Tensor, traces: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        """Its fields of `out.halluguard`, from the returned tokens and their traces, [sequences, new tokens] each."""
+        return {name: traces[name] for name in self.traces}
+
     def reorder(self, parents: Tensor) -> None:
         self.state = {name: value[parents.to(value.device)] for name, value in self.state.items()}
 

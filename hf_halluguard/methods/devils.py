@@ -21,7 +21,7 @@ class Devils(Method):
     def start(self, context: Context) -> Processor:
         settings = self.filled(context.calibration)
         heads = list(product(context.attention_band(settings.layers, (5, 18)), range(context.shape.heads)))
-        alpha = self.alpha if self.alpha is not None else settings.alpha * taper(context)
+        alpha = self.alpha if self.alpha is not None else settings.alpha * taper(context, self.name)
         return SAVAEAttentionProcessor(alpha, heads, context.shape.heads)
 
     @classmethod

@@ -1,6 +1,6 @@
 """SAVAE: strengthen the attention to the image of the heads that look at its real content."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Self
 
@@ -48,7 +48,7 @@ class SAVAE(Method):
     def start(self, context: Context) -> Processor:
         settings = self.filled(context.calibration if self.needs_calibration else None)
         heads = self._heads(context)
-        alpha = settings.alpha if self.alpha is not None else settings.alpha * taper(context)
+        alpha = settings.alpha if self.alpha is not None else settings.alpha * taper(context, self.name)
         if settings.beta:
             return SinkPenaltyProcessor(alpha, heads, context, settings.beta)
         return SAVAEAttentionProcessor(alpha, heads, context.shape.heads)
@@ -87,25 +87,32 @@ class SAVAE(Method):
 
     def variants(self, calibration: Calibration) -> Sequence[Self]:
         usual = default_top_k(calibration.tensor("savae.nvar"))
-        return [replace(self, top_k=max(1, round(usual * share))) for share in (0.5, 1.5)]
+        return [replace(self, top_k=max(1, int(usual * share))) for share in (0.5, 1.5)]
 
 
-class SAVAEAttentionProcessor(Processor):
-    """Eq. 8. `alpha` is one number, or a tensor with one for each row."""
+class HeadBonus(Processor):
+    """Eq. 8 with a gain [H] for each layer's heads. `alpha` is one number, or a tensor with one for each row."""
 
-    def __init__(self, alpha: float | Tensor, heads: Sequence[Sequence[int]], heads_per_layer: int) -> None:
+    def __init__(self, gains: Mapping[int, Tensor], alpha: float | Tensor) -> None:
         super().__init__()
         alpha = torch.as_tensor(alpha, dtype=torch.float32).view(-1, 1, 1, 1)
-        chosen = torch.zeros(1 + max(layer for layer, _ in heads), heads_per_layer, 1, 1)
-        chosen[tuple(torch.tensor(heads).T)] = 1
-        chosen = chosen.to(alpha.device) / heads_per_layer  # the divisor of the mean over heads
-        self.score_layers = {layer for layer, _ in heads} if alpha.any() else set()
-        self.gains = {layer: alpha * chosen[layer] for layer in self.score_layers}  # [R or 1, H, 1, 1]
+        self.score_layers = set(gains) if alpha.any() else set()
+        # [R or 1, H, 1, 1], with the divisor of the mean over heads
+        self.gains = {layer: alpha * each.to(alpha.device)[:, None, None] / len(each) for layer, each in gains.items()}
 
     def edit_scores(self, layer: int, scores: Tensor, image: Tensor) -> Tensor:
         if self.gains[layer].device != scores.device:
             self.gains[layer] = self.gains[layer].to(scores.device)
         return torch.addcmul(scores, self.gains[layer], scores.abs().sum(1, keepdim=True) * image)
+
+
+class SAVAEAttentionProcessor(HeadBonus):
+    """Eq. 8: a gain of 1 for each chosen (layer, head), and 0 for the others."""
+
+    def __init__(self, alpha: float | Tensor, heads: Sequence[Sequence[int]], heads_per_layer: int) -> None:
+        chosen = torch.zeros(1 + max(layer for layer, _ in heads), heads_per_layer)
+        chosen[tuple(torch.tensor(heads).T)] = 1
+        super().__init__({layer: chosen[layer] for layer, _ in heads}, alpha)
 
 
 class SinkPenaltyProcessor(SAVAEAttentionProcessor):
@@ -132,10 +139,10 @@ class SinkPenaltyProcessor(SAVAEAttentionProcessor):
         self.key_weights = 1 - self.beta * (self.fixation >= self.tau)
 
 
-def taper(context: Context) -> Tensor:
+def taper(context: Context, method: str) -> Tensor:
     """[R]: the share of a calibrated attention strength that is safe with each row's number of image tokens."""
     counts = context.image.sum(-1).clamp(min=1)
-    calibrated = context.calibration.config.image_tokens if context.calibration else counts
+    calibrated = context.calibration.config.image_tokens.get(method, counts) if context.calibration else counts
     return (calibrated / counts).clamp(max=1) ** TAPER
 
 

@@ -40,12 +40,15 @@ class TLVS(Method):
 
     def start(self, context: Context) -> Processor:
         shape, settings = context.shape, self.filled(context.calibration)
+        if self.lambda_min is None:  # the calibrated floor gives way to a lower ceiling
+            settings = replace(settings, lambda_min=min(settings.lambda_min, settings.lambda_max))
         name = "tlvs.vectors" if settings.refined else "tlvs.directions"
         vectors = context.tensor(name, shape.layers, shape.hidden_size) * context.tensor("tlvs.scales", shape.layers, 1)
         return Steering(vectors, settings.gate(context.tensor("tlvs.gate", 2)), context.image.any(-1))
 
     def gate(self, statistics: Tensor) -> "TLVSLogitsProcessor":
         """The gate of these settings, all given, and of the calibrated (μ, σ)."""
+        assert self.lambda_max is not None
         settings, (mu, sigma) = self.settings, statistics.tolist()
         if not self.adaptive:
             settings |= {"lambda_min": self.lambda_max, "cap": torch.inf}
@@ -54,19 +57,23 @@ class TLVS(Method):
 
     @classmethod
     def at_strength(cls, lambda_max: float) -> Self:
-        return cls(lambda_max=lambda_max, cap=round(lambda_max * _CAP_SHARE, 3))
+        """λ lags by a token, and the one before an object's name is often a mere article: hence the floor."""
+        return cls(lambda_min=round(lambda_max / 3, 2), lambda_max=lambda_max, cap=round(lambda_max * _CAP_SHARE, 2))
 
     @classmethod
-    def published(cls, shape: Shape) -> Self:
+    def as_trained(cls) -> Self:
         return cls.at_strength(2.7)
 
     @classmethod
+    def published(cls, shape: Shape) -> Self:
+        return cls(lambda_min=0.0, lambda_max=2.7, cap=2.0)
+
+    @classmethod
     def ladder(cls) -> Sequence[Self]:
-        return [cls.at_strength(strength) for strength in (0.7, 1.35, 2.7, 4.0)]
+        return [cls.at_strength(strength) for strength in (0.6, 1.5, 2.7, 4.0)]
 
     def variants(self, calibration: Calibration) -> Sequence[Self]:
-        assert self.lambda_max is not None
-        return [replace(self, lambda_min=self.lambda_max / 4), replace(self, ema=0.7), replace(self, cap=self.lambda_max)]
+        return [replace(self, ema=0.7), replace(self, cap=self.lambda_max)]
 
 
 class TLVSLogitsProcessor(LogitsProcessor):

@@ -56,10 +56,12 @@ def attend(
     rows, heads, width, size = query.shape
     packed = query.reshape(rows, key.shape[1], -1, size)  # a group's heads share its keys, which are never repeated
     weights = None
-    if edit is None and softcap is None and width == 1:
+    if edit is None and softcap is None and width == 1 and not query.is_cpu:  # on a CPU, two products are faster
         output = scaled_dot_product_attention(packed, key, value, attn_mask=mask, scale=scaling)
     else:
-        scores = ((packed * (scaling or size**-0.5)) @ key.mT).view(rows, heads, width, -1).float()
+        # The keys stand on the left, because transposing a slice of a cache would copy it.
+        scores = (key @ (packed * (scaling or size**-0.5)).mT).mT
+        scores = scores.to(torch.float32, memory_format=torch.contiguous_format).reshape(rows, heads, width, -1)
         if softcap is not None:
             scores = softcap * torch.tanh(scores / softcap)
         if edit is not None:
@@ -67,5 +69,5 @@ def attend(
         if mask is not None:
             scores = torch.where(mask, scores, -torch.inf) if mask.dtype == torch.bool else scores + mask
         weights = scores.softmax(-1)
-        output = weights.to(value.dtype).view(*packed.shape[:3], -1) @ value
+        output = weights.to(value.dtype).reshape(*packed.shape[:3], -1) @ value
     return output.reshape(rows, heads, width, -1).transpose(1, 2), weights

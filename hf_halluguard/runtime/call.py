@@ -48,7 +48,7 @@ class GuardedCall:
         self.image = prompt.image.float()
         self.tokens = prompt.image.new_zeros(self.rows, 0, dtype=torch.long)  # generated so far
         self.end = 0  # positions that have passed through the model
-        self.traces: dict[str, list[Tensor]] = {name: [] for processor in processors for name in processor.traces}
+        self.traces: list[dict[str, list[Tensor]]] = [{name: [] for name in each.traces} for each in processors]
         self.compile_options: dict[str, Any] | None = None
         self._compiled: Run | None = None
         self._static_lengths: set[int] = set()
@@ -214,9 +214,9 @@ class GuardedCall:
 
     def _choose(self, outputs: Any) -> None:
         choice = self._choice(outputs)
-        for processor in self.processors:
+        for processor, traces in zip(self.processors, self.traces, strict=True):
             for name, value in processor.read_choice(choice).items():
-                self.traces[name].append(value)
+                traces[name].append(value)
         logits = choice.logits
         for processor in self.editors:
             logits = processor.edit_logits(logits, choice)

@@ -3,6 +3,7 @@
 import inspect
 import tempfile
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,6 +18,7 @@ from hf_halluguard.runtime.layout import bare_model, generating_model
 
 Features = dict[str, Any]  # the fields of get_image_features' output that the decoder gets
 _local = threading.local()
+_TEMPORARY_BYTES = 4 << 30  # holds a calibration's photos, and keeps a huge folder from filling the disk
 
 
 class FeatureStore:
@@ -30,6 +32,8 @@ class FeatureStore:
         self._temporary = None if folder else tempfile.TemporaryDirectory(prefix="hf-halluguard-")
         self.folder = Path(self._temporary.name if self._temporary else str(folder))
         self.folder.mkdir(parents=True, exist_ok=True)
+        self._written: deque[Path] = deque()
+        self._size = 0
 
     def get(self, key: str, inputs: Callable[[], Mapping[str, Any]]) -> Features:
         assert self.encoder is not None
@@ -40,9 +44,21 @@ class FeatureStore:
                 arguments = {name: value for name, value in inputs().items() if name in accepted}
                 output = self.encoder.get_image_features(**arguments, return_dict=True)
             with tempfile.NamedTemporaryFile(dir=self.folder, delete=False) as file:
-                torch.save({name: output[name] for name in ("pooler_output", "deepstack_features") if name in output}, file)
+                torch.save(
+                    {name: output[name] for name in ("pooler_output", "deepstack_features") if name in output}, file
+                )
             Path(file.name).replace(path)
+            if self._temporary:
+                self._make_room(path)
         return torch.load(path, weights_only=True, map_location=inputs_device(self.encoder))
+
+    def _make_room(self, added: Path) -> None:
+        self._written.append(added)
+        self._size += added.stat().st_size
+        while self._size > _TEMPORARY_BYTES:
+            oldest = self._written.popleft()
+            self._size -= oldest.stat().st_size
+            oldest.unlink()
 
     @contextmanager
     def replaying(self, pixels: Tensor | None, features: Sequence[Features]) -> Iterator[None]:

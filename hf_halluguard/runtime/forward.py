@@ -32,6 +32,7 @@ class Hooks:
 
         self.scores, self.weights = in_layers("score_layers"), in_layers("weight_layers")
         self.outputs, self.mlps = in_layers("output_layers"), in_layers("mlp_layers")
+        self.edits_scores = any(self.scores)
         self.attention_layers = {layer for layer in range(layers) if self.scores[layer] or self.weights[layer]}
 
 
@@ -78,10 +79,21 @@ class Forward:
         return hidden
 
     def attention(
-        self, kernel: Callable[..., Any], module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any
+        self,
+        kernel: Callable[..., Any],
+        module: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        *args: Any,
+        **kwargs: Any,
     ) -> tuple[Tensor, Tensor | None]:
         assert self.layer is not None
         self.attended.add(self.layer)
+        replaces = bool(self.riders) or self.hooks.edits_scores  # a guard that only reads changes not even a rounding
+        is_cpu_step = query.is_cpu and query.shape[2] == 1  # where `attend` beats the model's kernel
+        if not (self.riders or self.layer in self.hooks.attention_layers or (replaces and is_cpu_step)):
+            return kernel(module, query, key, value, *args, **kwargs)
         for name, meaning in _UNSUPPORTED.items():
             if kwargs.get(name) is not None:
                 raise HalluGuardError(f"{type(module).__name__} uses {meaning}, which the guard cannot reproduce.")
@@ -97,6 +109,8 @@ class Forward:
             mask = self.keys.mask(key.shape[2], width, window, key.device)
         output, weights = self._attend_edited(queries[0][:, :, -width:], key, value, mask, numerics)
 
+        if not replaces:
+            return kernel(module, query, key, value, *args, **kwargs)
         if self.cache is not None:
             outputs = [output]
             for keys, rider, (own_key, own_value) in zip(self.riders, queries[1:], self.cache.latest[1:], strict=True):
@@ -148,7 +162,7 @@ def _choose_attention(original: Callable[..., Any], *args: Any, **kwargs: Any) -
     kernel, forward = original(*args, **kwargs), getattr(_local, "forward", None)
     if forward is None or forward.layer is None:
         return kernel
-    if forward.riders or (forward.width and forward.layer in forward.hooks.attention_layers):
+    if forward.riders or (forward.width and forward.hooks.attention_layers):
         return partial(forward.attention, kernel)
     return kernel
 

@@ -15,9 +15,10 @@ from hf_halluguard.runtime.cache import growing_cache
 from hf_halluguard.runtime.call import GuardedCall
 from hf_halluguard.runtime.companion import Companion, noised_prompt
 from hf_halluguard.runtime.guards import Guard, resolve
-from hf_halluguard.runtime.layout import Layout
+from hf_halluguard.runtime.layout import Layout, id_list
 from hf_halluguard.runtime.prompt import Prompt
 
+Steps = Mapping[str, Sequence[Tensor]]  # a trace's name -> its value [R] at each step
 _STATIC_STEP = 128  # a companion's static cache grows in such steps, so that calls share one compiled graph
 _SPECULATION = ("assistant_model", "prompt_lookup_num_tokens", "assistant_early_exit", "use_mtp")
 
@@ -46,7 +47,7 @@ class Request:
 
     @property
     def end_token_ids(self) -> list[int]:
-        return torch.as_tensor([] if (ends := self["eos_token_id"]) is None else ends).flatten().tolist()
+        return id_list(self["eos_token_id"])
 
 
 def guarded_generate(generate: Callable[[], Any], request: Request, guard: Guard, artifacts: Any, mask: Any) -> Any:
@@ -58,8 +59,9 @@ def guarded_generate(generate: Callable[[], Any], request: Request, guard: Guard
     context = context_for(layout, rows, calibration, request.end_token_ids)
     processors = [method.start(context) for method in methods]
     if not prompt.image.any():
-        names = [name for processor in processors for name in processor.traces]
-        return _with_traces(generate(), dict.fromkeys(names, ()), prompt, request)
+        return _with_traces(
+            generate(), [(each, dict.fromkeys(each.traces, ())) for each in processors], prompt, request
+        )
 
     _refuse_what_cannot_be_followed(request, processors)
     kinds = {processor.companion for processor in processors if processor.companion is not None}
@@ -67,11 +69,13 @@ def guarded_generate(generate: Callable[[], Any], request: Request, guard: Guard
     call = GuardedCall(layout, rows, processors, companions, beams)
     with call.following():
         output = generate()
-    return _with_traces(output, call.traces, prompt, request)
+    return _with_traces(output, list(zip(processors, call.traces, strict=True)), prompt, request)
 
 
 def context_for(layout: Layout, prompt: Prompt, calibration: Calibration | None, ends: Sequence[int] = ()) -> Context:
-    return Context(layout.shape, layout.attention_layers, prompt.image, layout.lens, layout.final_norm, ends, calibration)
+    return Context(
+        layout.shape, layout.attention_layers, prompt.image, layout.lens, layout.final_norm, ends, calibration
+    )
 
 
 def marker_ids(layout: Layout, calibration: Calibration | None) -> list[int]:
@@ -113,7 +117,7 @@ def _companion(
     return Companion(inputs, StaticCache(config=config, max_cache_len=length))
 
 
-def _with_traces(output: Any, traces: Mapping[str, Sequence[Tensor]], prompt: Prompt, request: Request) -> Any:
+def _with_traces(output: Any, traced: Sequence[tuple[Processor, Steps]], prompt: Prompt, request: Request) -> Any:
     if isinstance(output, Tensor):
         return output
     tokens = output.sequences[:, prompt.length if "input_ids" in prompt.inputs else 0 :]
@@ -124,9 +128,12 @@ def _with_traces(output: Any, traces: Mapping[str, Sequence[Tensor]], prompt: Pr
         rows = output.beam_indices.long()
         live &= rows >= 0
     steps = torch.arange(tokens.shape[1], device=tokens.device)
-    gathered = {
-        name: torch.stack(list(values)).to(tokens.device)[steps, rows] * live if values else live * 0.0
-        for name, values in traces.items()
-    }
-    output.halluguard = Traces(**gathered)
+    fields: dict[str, Tensor] = {}
+    for processor, traces in reversed(traced):
+        gathered = {
+            name: torch.stack(list(values)).to(tokens.device)[steps, rows] * live if values else live * 0.0
+            for name, values in traces.items()
+        }
+        fields |= processor.conclude(tokens, gathered)
+    output.halluguard = Traces(**fields)
     return output

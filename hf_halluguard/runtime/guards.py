@@ -42,6 +42,8 @@ def resolve(layout: Layout, guard: Guard, artifacts: Artifacts) -> tuple[list[Me
         else:
             name = part if isinstance(part, str) else part.name
             raise ArtifactError(f"This model's calibration does not cover {name}; {_remedy(layout)}")
+    watching = [method for method in methods if method.name == "monitor"][:1]  # auto may have brought one
+    methods = [method for method in methods if method.name != "monitor"] + watching
     names = [method.name for method in methods]
     if twice := [name for name in names if names.count(name) > 1]:
         raise HalluGuardError(f"{twice[0]} is asked for twice, which would double its strength.")

@@ -1,8 +1,8 @@
 """The `halluguard` keyword: a wrapper around transformers' generate."""
 
 import threading
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -51,11 +51,18 @@ def disable() -> None:
 
 def generate(model: Any, *args: Any, **kwargs: Any) -> Any:
     """`model.generate` with the `halluguard` keyword, for this call alone."""
+    with enabled():
+        return model.generate(*args, **kwargs)
+
+
+@contextmanager
+def enabled() -> Iterator[None]:
+    """The keyword for a while, in this thread alone."""
     outer = getattr(_local, "enabled", False)
     with intercept(GenerationMixin, "generate", _generate):
         try:
             _local.enabled = True
-            return model.generate(*args, **kwargs)
+            yield
         finally:
             _local.enabled = outer
 

@@ -85,6 +85,10 @@ class Layout:
         return self.model.config.get_text_config(decoder=True)
 
     @property
+    def end_token_ids(self) -> list[int]:
+        return id_list(self.model.generation_config.eos_token_id)
+
+    @property
     def prompt_is_causal(self) -> bool:
         """False where the prompt's earlier tokens also attend to its last one, as in PaliGemma."""
         return getattr(self.text_config, "use_bidirectional_attention", None) not in (True, "all")
@@ -124,6 +128,11 @@ class Layout:
                 f"{type(self.model).__name__} is a text-only model, or does not say which tokens are the image; "
                 "if it does get one, pass halluguard_image_mask or call hf_halluguard.set_layout."
             )
+
+
+def id_list(ids: Any) -> list[int]:
+    """A generation config gives token ids as None, one, or several."""
+    return torch.as_tensor([] if ids is None else ids).flatten().tolist()
 
 
 def _decoder_layers(model: Any, count: int) -> Sequence[nn.Module]:

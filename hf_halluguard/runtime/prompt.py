@@ -85,8 +85,7 @@ class Prompt:
 def _unpadded(layout: Layout, inputs: Mapping[str, Tensor], shape: torch.Size, device: torch.device) -> Tensor:
     """The mask that generate infers when it is given none."""
     config = layout.model.generation_config
-    ends = torch.tensor(config.eos_token_id if config.eos_token_id is not None else [])
-    if "inputs_embeds" in inputs or config.pad_token_id is None or config.pad_token_id in ends:
+    if "inputs_embeds" in inputs or config.pad_token_id is None or config.pad_token_id in layout.end_token_ids:
         return torch.ones(shape, dtype=torch.long, device=device)
     return (inputs["input_ids"] != config.pad_token_id).long()
 
@@ -102,7 +101,9 @@ def _find_image(layout: Layout, inputs: Mapping[str, Tensor]) -> Tensor:
             return _is_in(ids, layout.image_token_ids)
         # InstructBLIP's language model gets the image in place of some tokens' embeddings.
         return (layout.model.get_input_embeddings()(ids).to(embeddings) != embeddings).any(-1)
-    raise HalluGuardError("inputs_embeds do not show where the image is; pass halluguard_image_mask of [batch, length].")
+    raise HalluGuardError(
+        "inputs_embeds do not show where the image is; pass halluguard_image_mask of [batch, length]."
+    )
 
 
 def _is_in(ids: Tensor, wanted: Sequence[int]) -> Tensor:

@@ -2,10 +2,12 @@
 
 import copy
 import hashlib
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,7 @@ import transformers
 from PIL import Image
 
 from hf_halluguard.errors import HalluGuardError
+from hf_halluguard.methods.base import Context, Method, Processor
 from hf_halluguard.runtime.cache import growing_cache
 from hf_halluguard.runtime.compat import CACHE
 from hf_halluguard.runtime.features import FeatureStore, inputs_device
@@ -23,6 +26,7 @@ from hf_halluguard.runtime.layout import Layout, bare_model
 from hf_halluguard.runtime.prompt import PER_TOKEN, Prompt
 
 GREEDY = {"do_sample": False, "num_beams": 1}
+Messages = list[dict[str, Any]]  # as chat templates take them, with opened photos in the image parts
 
 
 @dataclass(frozen=True)
@@ -35,7 +39,7 @@ class Chat:
 class Answer:
     text: str
     tokens: Sequence[int]  # with the end token, if there was one
-    risk: Sequence[float] | None = None
+    traces: dict[str, list[float]] = field(default_factory=dict)  # those of `out.halluguard`, for each token
 
 
 class Responder:
@@ -52,28 +56,47 @@ class Responder:
     def identity(self) -> str:
         """Changes with anything that changes the answers: weights, adapters, their type, image processing."""
         digest = hashlib.sha256(repr((transformers.__version__, sorted(self.options.items()))).encode())
-        digest.update(f"{self.processor.image_processor.to_json_string()}{self.layout.checkpoint().fingerprint}".encode())
+        digest.update(
+            f"{self.processor.image_processor.to_json_string()}{self.layout.checkpoint().fingerprint}".encode()
+        )
         for name, weight in self.model.named_parameters():
             sample = () if weight.is_meta else weight.data.flatten()[:8].tolist()
             digest.update(f"{name}{weight.dtype}{sample}".encode())
         return digest.hexdigest()
 
     def inputs(self, photos: Sequence[Image.Image | None], turns: Sequence[Sequence[str]]) -> Any:
+        return self.encode([_messages(photo, each) for photo, each in zip(photos, turns, strict=True)])
+
+    def encode(self, chats: Sequence[Messages]) -> Any:
+        """The model's inputs, padded on the left."""
         options = {"padding": True, "padding_side": "left", "return_tensors": "pt", **self.options}
-        images = [[photo] if photo else [] for photo in photos] if any(photos) else None
+        images = [_parts(chat, "image") for chat in chats]
         if self.processor.chat_template:
-            chats = [_messages(photo is not None, each) for photo, each in zip(photos, turns, strict=True)]
             texts = self.processor.apply_chat_template(chats, add_generation_prompt=True, tokenize=False)
             start = self.tokenizer.bos_token
             options["add_special_tokens"] = not (start and texts[0].startswith(start))
         else:
-            texts, images = ["\n".join(each) for each in turns], [photo for photo in photos if photo] or None
-        inputs = self.processor(text=texts, images=images, **options)
+            texts, images = ["\n".join(_parts(chat, "text")) for chat in chats], [*chain(*images)]
+        inputs = self.processor(text=texts, images=images if any(images) else None, **options)
         inputs.pop("labels", None)
         if "qformer_input_ids" in inputs:  # InstructBLIP's Q-Former counts positions from the left, padding included
             encoded = self.processor.qformer_tokenizer(texts, padding=True, padding_side="right", return_tensors="pt")
             inputs.update({f"qformer_{name}": encoded[name] for name in ("input_ids", "attention_mask")})
         return inputs.to(inputs_device(self.model), dtype=bare_model(self.model).dtype)
+
+    def answer_tokens(self, question: str, answer: str) -> list[int]:
+        """An answer as the model would generate it, with the chat template's spacing and end token."""
+        if not self.processor.chat_template:
+            return self.tokenizer.encode(answer, add_special_tokens=False) + self.layout.end_token_ids[:1]
+        asked, answered = (
+            self.tokenizer.encode(
+                self.processor.apply_chat_template(_messages(None, turns), add_generation_prompt=len(turns) == 1),
+                add_special_tokens=False,
+            )
+            for turns in ([question], [question, answer])
+        )
+        tokens = answered[len(os.path.commonprefix([asked, answered])) :]
+        return _through_end(tokens, self.layout.end_token_ids)
 
     def batch(self, chats: Sequence[Chat]) -> "Batch":
         return Batch(self, chats)
@@ -95,6 +118,18 @@ class Responder:
             ordinary |= set(self.inputs([None], [["Hello"]])["input_ids"][0].tolist())
         added = {token for token, entry in self.tokenizer.added_tokens_decoder.items() if entry.content.strip()}
         return tuple(sorted(((added - ordinary) | between) - set(self.layout.image_token_ids)))
+
+
+class _Unedited(Method):
+    """Plain generation on the guards' attention kernel, which decodes a batch on a CPU up to three times as fast."""
+
+    name = "plain"
+    uses_calibration = False
+
+    def start(self, context: Context) -> Processor:
+        processor = Processor()
+        processor.score_layers = context.attention_layers
+        return processor
 
 
 class Batch:
@@ -119,6 +154,8 @@ class Batch:
     def answer(self, guard: Guard | None, artifacts: Artifacts = None, **generation: Any) -> list[Answer]:
         model, layout, generation = self.responder.model, self.responder.layout, GREEDY | generation
         methods = resolve(layout, guard, artifacts)[0] if guard else []
+        if not methods and self.inputs["input_ids"].is_cpu and len(self.inputs["input_ids"]) > 1:
+            methods = [_Unedited()]
         single = generation["num_beams"] == 1 and not any(method.needs_whole_prompt for method in methods)
         inputs = dict(self.inputs)
         if single and self._features and layout.prompt_is_causal:
@@ -126,13 +163,14 @@ class Batch:
         with self.encoded():
             guarding = {"halluguard": methods or False, "halluguard_artifacts": artifacts}
             output = generate(model, **inputs, **guarding, **generation, return_dict_in_generate=True)
-        risks = output.halluguard.risk if methods else None
-        ends = torch.tensor(layout.model.generation_config.eos_token_id or []).flatten().tolist()
-        answers = []
+        traces = {name: each for name, each in vars(output.halluguard).items() if each is not None} if methods else {}
+        answers, ends = [], layout.end_token_ids
         for row, tokens in enumerate(output.sequences[:, self.inputs["input_ids"].shape[1] :].tolist()):
-            length = next((place + 1 for place, token in enumerate(tokens) if token in ends), len(tokens))
-            text = self.responder.tokenizer.decode(tokens[:length], skip_special_tokens=True).strip()
-            answers.append(Answer(text, tokens[:length], None if risks is None else risks[row, :length].tolist()))
+            tokens = _through_end(tokens, ends)
+            text = self.responder.tokenizer.decode(tokens, skip_special_tokens=True).strip()
+            answers.append(
+                Answer(text, tokens, {name: each[row, : len(tokens)].tolist() for name, each in traces.items()})
+            )
         return answers
 
     def _resume(self) -> dict[str, Any]:
@@ -151,11 +189,19 @@ class Batch:
         return inputs[CACHE], positions
 
 
-def _messages(has_photo: bool, turns: Sequence[str]) -> list[dict[str, Any]]:
-    messages: list[dict[str, Any]] = [
+def _through_end(tokens: list[int], ends: Sequence[int]) -> list[int]:
+    return tokens[: next((place + 1 for place, token in enumerate(tokens) if token in ends), None)]
+
+
+def _parts(chat: Messages, kind: str) -> list[Any]:
+    return [part[kind] for message in chat for part in message["content"] if part["type"] == kind]
+
+
+def _messages(photo: Image.Image | None, turns: Sequence[str]) -> Messages:
+    messages: Messages = [
         {"role": ("user", "assistant")[index % 2], "content": [{"type": "text", "text": text}]}
         for index, text in enumerate(turns)
     ]
-    if has_photo:
-        messages[0]["content"].insert(0, {"type": "image"})
+    if photo:
+        messages[0]["content"].insert(0, {"type": "image", "image": photo})
     return messages

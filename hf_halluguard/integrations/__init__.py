@@ -1,0 +1,1 @@
+"""Other programs' ways in: an OpenAI-compatible server, and lmms-eval."""

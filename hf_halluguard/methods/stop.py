@@ -1,0 +1,82 @@
+"""Stop: end a description at a sentence's end, once it has little left to say about the image."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from hf_halluguard.errors import HalluGuardError
+from hf_halluguard.methods.base import BLIND, Choice, Context, Method, Processor, Strength
+from hf_halluguard.methods.tlvs import sensitivity
+
+# Finite, so that the text goes on as it would have where the user's min_new_tokens bans the end.
+_LEAD = 30.0
+
+
+@dataclass(frozen=True)
+class Stop(Method):
+    name = "stop"
+    defaults = {"descriptions_only": True}  # noqa: RUF012
+
+    threshold: Strength | None = None  # of `dependence`; the higher, the shorter the text
+    descriptions_only: bool | None = None  # False ends any answer, whatever the prompt asks for
+
+    @property
+    def needs_calibration(self) -> bool:
+        return True
+
+    def start(self, context: Context) -> Processor:
+        if not context.end_token_ids:
+            raise HalluGuardError("This method ends the text, and the model has no eos_token_id; pass one to generate.")
+        settings = self.filled(context.calibration)
+        return StopProcessor(settings.threshold, settings.descriptions_only, context)
+
+
+class StopProcessor(Processor):
+    companion = BLIND
+    traces = ("sensitivity",)
+
+    def __init__(self, threshold: float, descriptions_only: bool, context: Context) -> None:
+        super().__init__()
+        self.threshold, device = threshold, context.image.device
+        self.breaks = context.tensor("stop.breaks", 3, context.shape.vocab_size)
+        self.probe = context.tensor("stop.probe", context.shape.hidden_size + 1)
+        self.probed_layer = probed_layer(context.shape.layers) if descriptions_only else None
+        self.ends = torch.tensor(context.end_token_ids, device=device)
+        self.describes = torch.ones(len(context.image), dtype=torch.bool, device=device)
+        self.state["sensitivity"] = torch.zeros(len(context.image), 0, device=device)
+
+    def read_companion(self, layer: int, hidden: Tensor) -> None:
+        if layer == self.probed_layer:  # a story or a JSON object would be cut short
+            self.describes = normalize(hidden.to(self.probe), dim=-1) @ self.probe[:-1] + self.probe[-1] > 0
+
+    def read_choice(self, choice: Choice) -> Mapping[str, Tensor]:
+        newest = sensitivity(choice.logits, choice.companions[BLIND])
+        self.state["sensitivity"] = torch.cat([self.state["sensitivity"], newest[:, None]], dim=1)
+        return {"sensitivity": newest}
+
+    def edit_logits(self, logits: Tensor, choice: Choice) -> Tensor:
+        best, token = logits.max(-1, keepdim=True)
+        left = dependence(torch.cat([choice.tokens, token], dim=1), self.state["sensitivity"], self.breaks)[:, -1]
+        lift = best + _LEAD - logits[:, self.ends].amax(-1, keepdim=True)
+        lift = torch.where((self.describes & (left < self.threshold))[:, None], lift, 0)
+        return logits.index_add(1, self.ends, lift.expand(-1, len(self.ends)))
+
+
+def probed_layer(layers: int) -> int:
+    return layers * 2 // 3
+
+
+def dependence(tokens: Tensor, sensitivities: Tensor, breaks: Tensor) -> Tensor:
+    """[R, T]: where a token opens a sentence, the last sentence's mean sensitivity over the hundreds of tokens so far.
+
+    Infinite elsewhere. `breaks` [3, V] marks the tokens that can be a sentence's last word, its stop, and the next start.
+    """
+    opens = torch.zeros_like(tokens, dtype=torch.bool)
+    opens[:, 2:] = breaks[0, tokens[:, :-2]] & breaks[1, tokens[:, 1:-1]] & breaks[2, tokens[:, 2:]]
+    places = torch.arange(tokens.shape[1], device=tokens.device)
+    starts = (places * opens.roll(1, 1) - 1).clamp(min=0).cummax(1).values  # of the sentence of the token before
+    before = sensitivities.cumsum(1) - sensitivities
+    return torch.where(opens, (before - before.gather(1, starts)) / (places - starts) / (places / 100), torch.inf)
