@@ -293,7 +293,9 @@ def _built(family, seed):
             torch.nn.init.normal_(weight, std=0.25)
     model.get_output_embeddings().weight.data[NEVER_SAID] *= 0.1
     for each in (model, getattr(model, "language_model", model)):
-        each.generation_config = tf.GenerationConfig(pad_token_id=0, bos_token_id=1, suppress_tokens=NEVER_SAID)
+        each.generation_config = tf.GenerationConfig(
+            pad_token_id=0, bos_token_id=1, eos_token_id=2, suppress_tokens=NEVER_SAID
+        )
     return model, processor
 
 

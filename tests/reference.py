@@ -26,6 +26,7 @@ class Reference:
         self.text = ~self.image & ~torch.isin(ids, torch.tensor(marker_ids))
         self.last = len(ids) - 1
         self.directions = self.sinks = None
+        self.masses, self.sensitivities = {}, {}
 
     def generate(self, count, banned=()):
         """Greedy tokens, and for each its logits, sensitivity and strength."""
@@ -66,6 +67,29 @@ class Reference:
             smoothed, strength = self.gate(logits, blind, smoothed)
             strengths.append(strength)
 
+    def risk(self, tokens):
+        rule = self.rules["monitor"]
+        self.seeing(tokens[:-1], [0.0])
+        odds = {
+            layer: (mass.clamp(1e-4, 1 - 1e-4) / (1 - mass.clamp(1e-4, 1 - 1e-4))).log()
+            for layer, mass in self.masses.items()
+        }
+
+        def probed(part, step):
+            return sum(
+                rule["heads"][part, layer] @ (each[:, step] - each[:, : step + 1].mean(1))
+                for layer, each in odds.items()
+            )
+
+        risks = []
+        for token in tokens:
+            step = tokens.index(token)
+            score = probed(0, step) + (probed(1, step + 1) if step + 1 < len(tokens) else 0)
+            risks.append(
+                torch.sigmoid(score + rule["position"] * math.log(1 + step) + rule["bias"]) * rule["content"][token]
+            )
+        return torch.stack(risks)
+
     def divergence(self, logits, blind):
         temperature = self.rules.get("tlvs", {}).get("temperature", 1.0)
         p, q = ((each.double() / temperature).softmax(-1) for each in (logits, blind))
@@ -86,6 +110,19 @@ class Reference:
         if rule := rules.get("pai"):
             blind = blind.log_softmax(-1)
             return (rule["gamma"] * (seeing - blind) + blind).masked_fill(~plausible, -math.inf)
+        if rule := rules.get("stop"):  # every token ends a sentence, from the second on
+            count = len(tokens)
+            self.sensitivities[count] = float(self.divergence(logits, blind))
+            sentence = [self.sensitivities[step] for step in range(count - 1 if count > 2 else 0, count)]
+            if count >= 2 and sum(sentence) / len(sentence) / (count / 100) < rule["threshold"]:
+                return logits.index_fill(0, torch.tensor(2), logits.max() + 30)
+        if (rule := rules.get("contrast")) and "words" in rule:
+            words, logits = [token for token in plausible.nonzero()[:, 0] if rule["words"][token]], logits.clone()
+            scores = [seeing[token] + rule["gamma"] * (seeing - blind.log_softmax(-1))[token] for token in words]
+            best = max((float(logits[token]) for token in words), default=0)
+            for token, score in zip(words, scores, strict=True):
+                logits[token] = best + score - max(scores)
+            return logits
         if rule := rules.get("contrast"):
             return (seeing + rule["gamma"] * (seeing - blind.log_softmax(-1))).masked_fill(~plausible, -math.inf)
         if rule := rules.get("vcd"):
@@ -170,10 +207,13 @@ class Reference:
             for name in ("savae", "devils"):
                 if (layer, head) in self.rules.get(name, {}).get("heads", ()):
                     bonus += self.rules[name]["alpha"] * before.mean(0)
+            if "gains" in self.rules:
+                bonus += self.rules["gains"]["values"][layer, head] * before.mean(0)
             if self.sinks is not None:
                 bonus[:, self.sinks.nonzero()[:, 0]] *= 1 - self.rules["savae"]["beta"]
             if layer in self.rules.get("pai", {}).get("layers", ()):
                 bonus += self.rules["pai"]["alpha"] * before[head]
             scores[0, head, self.last :, image] += bonus[:, image]
         weights = (scores + attention_mask if attention_mask is not None else scores).softmax(-1)
+        self.masses[layer] = weights[0, :, self.last :][..., image].sum(-1)
         return (weights @ value).transpose(1, 2).contiguous(), weights

@@ -2,10 +2,13 @@
 
 import pytest
 import torch
-from cases import FULL, assert_differs, assert_matches, guarded, prompt, reference
-from families import FAMILIES, REFUSED, build, photo
+from cases import CHOSEN, FULL, STEPS, assert_differs, assert_matches, distribution, guarded, prompt, reference
+from families import FAMILIES, HEADS, IDS, REFUSED, build, photo
 
+import hf_halluguard as hg
 from hf_halluguard import HalluGuardError
+from hf_halluguard.runtime.forcing import ForcedAnswer
+from hf_halluguard.runtime.responder import Chat, Responder
 from hf_halluguard.methods import METHODS
 
 every_family = pytest.mark.parametrize("family", FAMILIES)
@@ -22,7 +25,18 @@ def test_equals_the_reference_and_differs_from_plain(family, method):
         return
     output = guarded(model, inputs, method)
     assert_matches(output, reference(model, inputs, method))
-    assert_differs(output, model.generate(**inputs, **FULL))
+    plain = model.generate(**inputs, **FULL)
+    if method == "monitor":
+        assert torch.equal(torch.stack(output.logits), torch.stack(plain.logits))
+    else:
+        assert_differs(output, plain, -1 if method == "stop" else 0)
+
+
+@every_family
+def test_auto_is_its_recipe(family):
+    model, processor = build(family)
+    inputs = prompt(model, processor)
+    assert_matches(guarded(model, inputs, "auto"), reference(model, inputs, "gains", "contrast", "monitor"))
 
 
 @every_family
@@ -47,6 +61,30 @@ def test_beams_carry_their_own_state(family):
         torch.testing.assert_close(output.sequences_scores[row], score, atol=1e-3, rtol=0)
         torch.testing.assert_close(output.halluguard.strength[row], steps["strength"], atol=1e-3, rtol=0)
         torch.testing.assert_close(output.halluguard.sensitivity[row], steps["sensitivity"], atol=1e-3, rtol=1e-3)
+
+
+@every_family
+def test_calibrate_through_the_real_processor(family):
+    model, processor = build(family)
+    inputs = prompt(model, processor)
+    model.generation_config.suppress_tokens += [IDS[mark] for mark in ":.,?"]  # one family would say nothing else
+    hg.calibrate(model, processor, [photo(seed) for seed in range(3)], max_new_tokens=6, trials=1)
+    plain = model.generate(**inputs, **FULL)
+    for name in ("savae", "tlvs", "auto"):
+        assert not torch.allclose(
+            hg.generate(model, **inputs, **FULL, halluguard=name).logits[0], plain.logits[0], atol=1e-4
+        )
+
+
+@every_family
+def test_teacher_forcing_equals_generation(family):
+    model, processor = build(family)
+    output = guarded(model, prompt(model, processor), "savae")
+    forced = ForcedAnswer(
+        Responder(model, processor), Chat(photo, ["describe the image"]), output.sequences[0, -STEPS:].tolist()
+    )
+    logits = forced.logits(hg.SAVAEAttentionProcessor(0.8, CHOSEN, HEADS))
+    torch.testing.assert_close(logits.softmax(-1), distribution(output), atol=2e-4, rtol=1e-3)
 
 
 @every_family

@@ -28,8 +28,9 @@ def download(repo_id: str, names: Sequence[str], **options: Any) -> Path:
     with _explained(repo_id, options["revision"]):
         folder = Path(hf_hub_download(repo_id, names[0], **options)).parent
         commit = folder.parents[len(Path(options["subfolder"]).parts) - 1] if options["subfolder"] else folder
+        options["revision"] = commit.name
         for name in names[1:]:
-            hf_hub_download(repo_id, name, **(options | {"revision": commit.name}))
+            hf_hub_download(repo_id, name, **options)
     return folder
 
 

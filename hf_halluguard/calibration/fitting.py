@@ -87,7 +87,7 @@ class Fitting:
         return findings | self._settle("savae")
 
     def _fit_tlvs(self) -> dict[str, Any]:
-        is_paper, findings = self.source["preset"] == "paper", {}
+        is_paper, findings = self.source["preset"] == "paper", dict[str, Any]()
         self._add(fit_directions(self.records, absolute=is_paper))
         method = TLVS.published(self.responder.layout.shape) if is_paper else TLVS.as_trained()
         self.calibration = method.stored_in(self.calibration)

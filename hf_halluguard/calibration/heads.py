@@ -45,24 +45,18 @@ def fit_heads(
     histogram = fixation(trajectories, vocabulary).bincount(weights.double(), layout.shape.layers + 1).long()
     tau = tau or find_valley(histogram.numpy())
 
-    on_image = sum(record.image_attention for record in records) / object_tokens
+    on_image = torch.stack([record.image_attention for record in records]).sum(0) / object_tokens
     on_mentions = torch.cat([record.mention_attention for record in records])
-    on_sinks, vasr, mention_sinks = (
-        torch.zeros_like(on_image),
-        torch.zeros_like(on_image),
-        torch.zeros_like(on_mentions),
-    )
+    on_sinks, vasr, mention_sinks = map(torch.zeros_like, (on_image, on_image, on_mentions))
     places = []
     if tau is None:
         logger.info("The fixation scores have no valley, so no image token is marked as a sink.")
     else:
         pairs = list(zip(samples, records, strict=True))
         found = shared_map(lambda pair: _sink_attention(responder, *pair, vocabulary, tau), pairs, "Finding sinks")
-        on_sinks, vasr = (sum(each[part] for each in found) / object_tokens for part in (0, 1))
-        mention_sinks, places = (
-            torch.cat([each[2] for each in found]),
-            torch.cat([each[3] for each in found]).bincount().tolist(),
-        )
+        on_sinks, vasr = (torch.stack([each[part] for each in found]).sum(0) / object_tokens for part in (0, 1))
+        mention_sinks = torch.cat([each[2] for each in found])
+        places = torch.cat([each[3] for each in found]).bincount().tolist()
 
     nvar = (on_image - on_sinks).clamp(min=0)
     nvar[[layer not in layout.attention_layers for layer in range(len(nvar))]] = -1

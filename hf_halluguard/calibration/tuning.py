@@ -83,7 +83,7 @@ class Tuner:
         passed = [trial for trial in ladder if not trial.broke]
         if len(self.samples) < FEW_PHOTOS:
             passed = passed[:-1]
-        ranked = sorted(passed[::-1], key=lambda trial: -trial.scores["f1"])  # without labels, the strongest first
+        ranked = sorted(passed, key=lambda trial: trial.scores["f1"])[::-1]  # without labels, the strongest first
         return next((trial for trial in ranked if self.passes(trial, calibration)), ladder[0])
 
     def _try(self, method: Method, calibration: Calibration) -> Trial:

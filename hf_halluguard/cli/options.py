@@ -13,11 +13,10 @@ from hf_halluguard.methods import AUTO, NAMES, known_name
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 _MODEL = "A checkpoint on the Hub, or its folder."
 _METHOD = f"One of {', '.join(NAMES)}. Settings follow a colon, and + joins methods: savae:alpha=0.3+contrast."
-_LOADING = {"rich_help_panel": "Loading"}
 
 
 def _loading(text: str, **options: Any) -> Any:
-    return Option(help=text, **options, **_LOADING)
+    return Option(help=text, rich_help_panel="Loading", **options)
 
 
 ModelArgument = Annotated[str, Argument(help=_MODEL)]

@@ -46,7 +46,7 @@ def create_app(responder: Responder, guard: Guard, artifacts: Artifacts = None, 
             raise HTTPException(429, f"{MAX_WAITING} requests are waiting already; try again later.")
         chosen = guard if request.halluguard in (None, True) else request.halluguard
         completion = Completion(responder, request)
-        job = asyncio.wrap_future(worker.submit(completion.run, chosen, artifacts))  # type: ignore[arg-type]
+        job = asyncio.wrap_future(worker.submit(completion.run, chosen, artifacts))
         watch = asyncio.ensure_future(http.receive())  # after the body, the only message is that the client has gone
         waiting.add(job)
         job.add_done_callback(waiting.discard)

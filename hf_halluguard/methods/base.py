@@ -25,6 +25,8 @@ Count = Annotated[int, msgspec.Meta(ge=1)]
 Index = Annotated[int, msgspec.Meta(ge=0)]
 Band = tuple[Index, Index]  # the first and the last layer
 
+_type_hints: Callable[..., dict[str, Any]] = cache(get_type_hints)
+
 BLIND = "blind"
 # The pass that runs beside the real one: the prompt without its image, or with its pixels changed by a function.
 CompanionKind = str | Callable[[Tensor], Tensor]
@@ -142,7 +144,7 @@ class Method:
     defaults: ClassVar[Mapping[str, Any]] = {}
 
     def __post_init__(self) -> None:
-        hints = _type_hints(type(self))
+        hints = _type_hints(type(self), include_extras=True)
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
             try:
@@ -204,11 +206,6 @@ class Method:
     def variants(self, calibration: Calibration) -> Sequence[Self]:
         """Changes to its other settings, which tuning tries at the best strength."""
         return ()
-
-
-@cache
-def _type_hints(method: type) -> dict[str, Any]:
-    return get_type_hints(method, include_extras=True)
 
 
 def log_probabilities(logits: Tensor) -> Tensor:

@@ -57,6 +57,7 @@ class SAVAE(Method):
         shape = context.shape
         if self.heads and self.top_k:
             raise HalluGuardError("SAVAE takes heads or top_k, not both.")
+        heads: Sequence[Sequence[int]]
         if self.top_k:
             heads = top_heads(context.tensor("savae.nvar", shape.layers, shape.heads), self.top_k).tolist()
         else:

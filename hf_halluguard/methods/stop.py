@@ -72,7 +72,7 @@ def probed_layer(layers: int) -> int:
 def dependence(tokens: Tensor, sensitivities: Tensor, breaks: Tensor) -> Tensor:
     """[R, T]: where a token opens a sentence, the last sentence's mean sensitivity over the hundreds of tokens so far.
 
-    Infinite elsewhere. `breaks` [3, V] marks the tokens that can be a sentence's last word, its stop, and the next start.
+    Infinite elsewhere. `breaks` [3, V] marks what can be a sentence's last word, its stop, and the next's start.
     """
     opens = torch.zeros_like(tokens, dtype=torch.bool)
     opens[:, 2:] = breaks[0, tokens[:, :-2]] & breaks[1, tokens[:, 1:-1]] & breaks[2, tokens[:, 2:]]

@@ -106,7 +106,7 @@ class TLVSLogitsProcessor(LogitsProcessor):
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         if self._blind is None:
             raise HalluGuardError(
-                "TLVSLogitsProcessor cannot steer from generate's logits_processor list; pass halluguard='tlvs' instead."
+                "TLVSLogitsProcessor cannot steer from generate's logits_processor list; pass halluguard='tlvs'."
             )
         self.sensitivity, self._blind = sensitivity(scores, self._blind, self.temperature), None
         self.advance(self.sensitivity, margin(scores))

@@ -80,8 +80,8 @@ def inputs_device(model: Any) -> torch.device:
 
 
 def _replay(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    known, features = getattr(_local, "batch", None) or (None, ())
-    pixels = args[0] if args else kwargs.get("pixel_values")
+    known, features = getattr(_local, "batch", None) or (None, [])
+    pixels: Any = args[0] if args else kwargs.get("pixel_values")
     if known is None or not (pixels is known or torch.equal(pixels, known)):  # VCD's noised ones are really encoded
         return original(*args, **kwargs)
     output = BaseModelOutputWithPooling(pooler_output=_joined([each["pooler_output"] for each in features]))

@@ -2,12 +2,12 @@
 
 import copy
 import hashlib
-import os
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from itertools import chain
+from itertools import chain, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -95,8 +95,8 @@ class Responder:
             )
             for turns in ([question], [question, answer])
         )
-        tokens = answered[len(os.path.commonprefix([asked, answered])) :]
-        return _through_end(tokens, self.layout.end_token_ids)
+        shared = sum(takewhile(bool, map(operator.eq, asked, answered)))
+        return _through_end(answered[shared:], self.layout.end_token_ids)
 
     def batch(self, chats: Sequence[Chat]) -> "Batch":
         return Batch(self, chats)

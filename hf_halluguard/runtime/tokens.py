@@ -47,6 +47,5 @@ def decoded_with_ends(tokenizer: Any, tokens: Sequence[int]) -> tuple[str, list[
     # Tokens decoded alone lose their spaces and split characters, so decode each prefix.
     prefixes = tokenizer.batch_decode([tokens[: end + 1] for end in range(len(tokens))], skip_special_tokens=True)
     text = prefixes[-1]
-    return text, list(accumulate((min(len(prefix.rstrip("\ufffd")), len(text)) for prefix in prefixes), max))[:-1] + [
-        len(text)
-    ]
+    lengths = (min(len(prefix.rstrip("\ufffd")), len(text)) for prefix in prefixes[:-1])
+    return text, [*accumulate(lengths, max), len(text)]
