@@ -114,7 +114,7 @@ class Reference:
             count = len(tokens)
             self.sensitivities[count] = float(self.divergence(logits, blind))
             sentence = [self.sensitivities[step] for step in range(count - 1 if count > 2 else 0, count)]
-            if count >= 2 and sum(sentence) / len(sentence) / (count / 100) < rule["threshold"]:
+            if count >= 2 and count > rule["patience"] * math.sqrt(sum(sentence) / len(sentence)):
                 return logits.index_fill(0, torch.tensor(2), logits.max() + 30)
         if (rule := rules.get("contrast")) and "words" in rule:
             words, logits = [token for token in plausible.nonzero()[:, 0] if rule["words"][token]], logits.clone()

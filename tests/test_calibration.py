@@ -81,6 +81,7 @@ def test_planted_sinks_are_found(tiny):
         ([900, 400, 90, 20, 10, 15, 60, 300, 700], True),
         ([900, 700, 500, 300, 200, 100, 60, 30, 10], False),
         ([10, 80, 300, 700, 900, 600, 200, 50, 5], False),
+        ([900, 100, 150, 250, 300, 300, 280, 250, 20], False),
         ([3, 1, 0, 0, 0, 0, 0, 1, 2], False),
         ([9000, 400, 90, 20, 10, 15, 60, 90, 70], False),
     ],
@@ -137,7 +138,7 @@ def test_object_loss_counts_each_object_until_it_is_named(tiny):
     pieces = [f" {word}" if word in ("dog", "cat") else "" for word in IDS]
     loss = ObjectLoss(pieces, Vocabulary.coco())(sample(tokenizer, "a dog runs near", {"dog"}), logits, logits)
     chances = logits.softmax(-1)
-    torch.testing.assert_close(loss, 3 * chances[:, IDS["cat"]].sum() - chances[:2, IDS["dog"]].sum())
+    torch.testing.assert_close(loss, 2.5 * chances[:, IDS["cat"]].sum() - chances[:2, IDS["dog"]].sum())
 
 
 def test_training_keeps_the_last_good_values(caplog):
@@ -178,6 +179,8 @@ def test_token_kinds():
 @pytest.mark.parametrize(("photos", "present", "alpha"), [(40, None, 0.3), (8, None, 0.2), (40, {"dog", "cat"}, 0.2)])
 def test_tuning_keeps_text_fluent_and_errs_weak(tiny, photos, present, alpha):
     class Scripted(Tuner):
+        _pope = None
+
         def describe(self, methods, *_):
             texts = {0.1: "a dog runs", 0.2: "a dog and a cat", 0.3: "a dog and a bus"}
             return [Answer(texts.get(methods[0].alpha, "a dog and a cat . " * 9), [])] * photos

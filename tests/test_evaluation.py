@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 from cases import calibration_for, guarded, prompt
 from families import photo
@@ -14,6 +15,7 @@ from hf_halluguard.evaluation.amber import AmberDiscriminative, AmberGenerative
 from hf_halluguard.evaluation.hallusionbench import HallusionBench
 from hf_halluguard.evaluation.mmhal import MMHal
 from hf_halluguard.evaluation.pope import Pope
+from hf_halluguard.evaluation.risk import auroc
 from hf_halluguard.evaluation.yes_no import read_verdict
 from hf_halluguard.runtime.responder import Batch
 
@@ -44,11 +46,16 @@ def test_fluency_measures():
 @pytest.mark.parametrize(("name", "official"), [("devils", (25.0, 6.71)), ("marine", (8.8, 4.57))])
 def test_chair_agrees_with_the_official_scorer(public_data, synonyms, tolerance, name, official):
     truth = json.loads((public_data / "chair/true_objects.json").read_text())
-    rows = json.loads((public_data / f"chair/scored/{name}_llava15.json").read_text())["sentences"]
+    scored = json.loads((public_data / f"chair/scored/{name}_llava15.json").read_text())
+    rows = scored.get("sentences") or scored["results"]
     present = [set(truth[str(row["image_id"])]) for row in rows]
     vocabulary = Vocabulary.coco(synonyms and public_data / synonyms)
     scores = chair.summary(chair.count([row["caption"] for row in rows], present, vocabulary))
     assert (scores["chair_s"], scores["chair_i"]) == pytest.approx(official, abs=tolerance)
+
+
+def test_auroc_counts_pairs():
+    assert auroc(np.array([3, 2]), np.array([1, 2, 4])) == pytest.approx((2 + 1.5) / 6)
 
 
 def test_saying_less_does_not_beat_the_cut_control(album):
@@ -124,6 +131,13 @@ def test_batched_answers_are_those_of_generate(tiny, album, guard):
     for label, value in {"plain": False, guard: guard}.items():
         alone = [guarded(model, prompt(*tiny, photos=[photo(seed)]), value).sequences[0, -6:] for seed in range(3)]
         assert report.replies[label] == [[text] for text in processor.batch_decode(alone)]
+
+
+def test_the_monitor_is_scored_on_plain_text(tiny, album):
+    benchmark = chair.Chair(album[0], Annotations(album[1]))
+    report = hg.evaluate(*tiny, benchmark, "monitor", artifacts=calibration_for(tiny[0]), max_new_tokens=30)
+    assert report.replies["monitor"] == report.replies["plain"]
+    assert report.rows["monitor"]["risk_auroc"] != report.rows["monitor"]["position_auroc"]
 
 
 def test_a_killed_run_resumes_and_other_settings_do_not(tiny, album, tmp_path, monkeypatch):

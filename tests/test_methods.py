@@ -23,7 +23,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import hf_halluguard as hg
-from hf_halluguard.methods.stop import dependence
+from hf_halluguard.methods.stop import patience_spent
 from hf_halluguard.methods.tlvs import margin, sensitivity
 from hf_halluguard.methods.vcd import add_noise
 
@@ -95,15 +95,15 @@ def test_noise_is_the_diffusion_schedule():
     assert float(noised.var()) == pytest.approx(1 - kept, abs=0.01)
 
 
-@given(st.lists(st.tuples(st.sampled_from("w.O1"), st.floats(0, 5, width=32)), min_size=1, max_size=60))
-def test_dependence_is_the_last_sentence_over_the_length(steps):
+@given(st.lists(st.tuples(st.sampled_from("w.O1"), st.floats(0.125, 5, width=32)), min_size=1, max_size=60))
+def test_patience_spent_is_the_length_over_the_last_sentence(steps):
     steps = [("w", 1.0), (".", 2.0), ("O", 0.5), *steps, ("w", 3.0), (".", 1.0), ("O", 0.5)]
     text, values = "".join(kind for kind, _ in steps), [value for _, value in steps]
-    expected, start = [math.inf] * len(text), 0
+    expected, start = [0] * len(text), 0
     for place in range(2, len(text)):
         if text[place - 2 : place + 1] == "w.O":
-            expected[place], start = sum(values[start:place]) / (place - start) * 100 / place, place
-    found = dependence(
+            expected[place], start = place / math.sqrt(sum(values[start:place]) / (place - start)), place
+    found = patience_spent(
         torch.tensor([["w.O1".index(kind) for kind in text]]), torch.tensor([values]), torch.eye(3, 4).bool()
     )
     assert found[0].tolist() == pytest.approx(expected, rel=1e-3, abs=1e-3)
@@ -114,13 +114,13 @@ def test_stop_ends_descriptions_alone_and_yields_to_a_minimum(tiny):
     model.generation_config.suppress_tokens.remove(2)
     other_request = calibration_for(model).updated({"stop.probe": torch.tensor([0.0] * WIDTH + [-1.0])})
 
-    def length(guard=hg.Stop(threshold=1000), **options):  # noqa: B008
+    def length(guard=hg.Stop(patience=0), **options):  # noqa: B008
         return len(guarded(model, inputs, guard, **options).logits)
 
     assert length() == 3
     assert length(min_new_tokens=4) == 5
     assert length(halluguard_artifacts=other_request) == 6
-    assert length(hg.Stop(threshold=1000, descriptions_only=False), halluguard_artifacts=other_request) == 3
+    assert length(hg.Stop(patience=0, descriptions_only=False), halluguard_artifacts=other_request) == 3
 
 
 def test_flagged_spans_are_places_in_the_text(tiny):

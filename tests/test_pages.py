@@ -43,7 +43,7 @@ def show(browser, folder, page):
 
 
 def test_explanation(browser, tiny, tmp_path):
-    sinks = {"savae.sink_vocabulary": torch.arange(0, 60), "savae.tau": torch.tensor(4)}
+    sinks = {"savae.sink_vocabulary": torch.arange(0, 60, 2), "savae.tau": torch.tensor(3)}
     inspection = inspect(
         Responder(*tiny), Photo("", photo()), MARKUP, {"tlvs": "tlvs"}, calibration_for(tiny[0]).updated(sinks), 8
     )

@@ -26,7 +26,7 @@ from hf_halluguard.evaluation.runner import label_of
 from hf_halluguard.methods import AUTO, NAMES, known_name, method_class
 from hf_halluguard.methods.gains import Gains
 from hf_halluguard.methods.monitor import Monitor
-from hf_halluguard.methods.stop import Stop
+from hf_halluguard.methods.stop import NEVER, Stop
 from hf_halluguard.methods.tlvs import TLVS
 from hf_halluguard.runtime.processes import shared_map
 from hf_halluguard.runtime.responder import Responder
@@ -125,7 +125,7 @@ class Fitting:
         settings = self.calibration.config.settings
         self._add(tensors, settings={name: settings.get(name, {}) for name in ("contrast", Stop.name)})
         methods, findings = choose_recipe(self.tuner, replace(self.tuner, samples=self.samples), self.calibration)
-        stop = next((method for method in methods if isinstance(method, Stop)), Stop(threshold=0))
+        stop = next((method for method in methods if isinstance(method, Stop)), Stop(patience=NEVER))
         self.calibration = stop.stored_in(self.calibration)
         self._add(recipe=[method.to_dict() for method in (*methods, *[Monitor()] * (Monitor.name in settings))])
         logger.info("auto is %s.", label_of(methods))

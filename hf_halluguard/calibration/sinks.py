@@ -5,9 +5,11 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
+from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
 
 SINK_VOCABULARY_SIZE = 10
+_FEWEST_TO_SMOOTH = 12  # scores; among fewer, a valley may be one score wide
 _DEPTH = 0.5  # a valley is at most this share of the lower peak beside it
 _LEAST_MASS = 0.05  # on each side of it
 
@@ -28,12 +30,13 @@ def fixation(trajectories: Tensor, vocabulary: Tensor) -> Tensor:
 
 def find_valley(histogram: np.ndarray) -> int | None:
     """τ, or None unless the scores gather at both ends of their range with a clear dip between."""
-    smooth = np.convolve(np.pad(histogram.astype(float), 1, mode="edge"), np.ones(3) / 3, mode="valid")
-    half = len(smooth) // 2
-    low_peak, high_peak = int(smooth[:half].argmax()), half + int(smooth[half:].argmax())
-    between = smooth[low_peak : high_peak + 1]
+    reach = int(len(histogram) >= _FEWEST_TO_SMOOTH)
+    smooth = sliding_window_view(np.pad(histogram, reach, mode="edge"), 2 * reach + 1).mean(1)
+    third = max(1, len(smooth) // 3)
+    low_peak, high_peak = int(smooth[:third].argmax()), len(smooth) - third + int(smooth[-third:].argmax())
+    between = smooth[third : high_peak + 1]  # a dip just after a spike at 0 is no U
     floor = np.flatnonzero(between == between.min())
-    valley = low_peak + int(floor[len(floor) // 2])
+    valley = third + int(floor[len(floor) // 2])
     depth = min(smooth[low_peak], smooth[high_peak]) - smooth[valley]
     is_deep = smooth[valley] <= _DEPTH * (smooth[valley] + depth) and depth > 2 * np.sqrt(smooth[valley] + 1)
     smaller_side = min(histogram[:valley].sum(), histogram[valley:].sum())

@@ -62,7 +62,7 @@ class Tuner:
         if self.labelled and len(self.samples) >= FEW_PHOTOS:
             left = None if self.most_trials is None else self.most_trials - len(ladder)
             for variant in best.methods[0].variants(calibration)[:left]:
-                trials.append(trial := self._try(variant, calibration))
+                trials.append(trial := self.attempt([variant], calibration))
                 gain, error = self.changes(trial.counts, best.counts)["f1"]
                 if (gain > error or best.broke) and self.passes(trial, calibration):
                     best = trial
@@ -74,7 +74,7 @@ class Tuner:
         """Up to the first strength that loses fluency. With labels, one failure may be chance."""
         failures = 0
         for method in ladder:
-            yield (trial := self._try(method, calibration))
+            yield (trial := self.attempt([method], calibration))
             failures += bool(trial.broke)
             if failures > self.labelled:
                 return
@@ -86,13 +86,14 @@ class Tuner:
         ranked = sorted(passed, key=lambda trial: trial.scores["f1"])[::-1]  # without labels, the strongest first
         return next((trial for trial in ranked if self.passes(trial, calibration)), ladder[0])
 
-    def _try(self, method: Method, calibration: Calibration) -> Trial:
-        answers = self.describe([method], calibration, self.max_new_tokens)
-        return self.judge([method], self.count([answer.text for answer in answers]))
+    def attempt(self, methods: Sequence[Method], calibration: Calibration) -> Trial:
+        return self.judge(methods, self.count([answer.text for answer in self.describe(methods, calibration)]))
 
-    def describe(self, methods: Sequence[Method], calibration: Calibration, new_tokens: int) -> list[Answer]:
+    def describe(self, methods: Sequence[Method], calibration: Calibration) -> list[Answer]:
         items, label = [sample.item for sample in self.samples], label_of(methods)
-        answers = self.answering.run(items, {label: methods}, calibration, f"Trying {label}", max_new_tokens=new_tokens)
+        answers = self.answering.run(
+            items, {label: methods}, calibration, f"Trying {label}", max_new_tokens=self.max_new_tokens
+        )
         return [answer for (answer,) in answers[label]]
 
     def count(self, descriptions: Sequence[str]) -> np.ndarray:

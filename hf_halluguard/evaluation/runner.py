@@ -12,6 +12,8 @@ import msgspec
 from hf_halluguard.defaults import BATCH_SIZE
 from hf_halluguard.evaluation.answering import Answering, texts
 from hf_halluguard.evaluation.benchmark import PLAIN, Benchmark, Replies, Scores, require_photos, require_unique
+from hf_halluguard.evaluation.chair import Chair
+from hf_halluguard.evaluation.risk import score_risk
 from hf_halluguard.runtime.guards import Artifacts, Guard, parse
 from hf_halluguard.runtime.processes import state
 from hf_halluguard.runtime.responder import Responder
@@ -67,6 +69,9 @@ def evaluate(
     options = ", ".join(f"{name}={value}" for name, value in (generation | responder.options).items())
     setting = f"{responder.layout.name}, {photos} photos, {str(model.dtype).removeprefix('torch.')}, {options}"
     report = Report(benchmark.name, setting, benchmark.compare(replies), replies)
+    for label, each in answers.items():
+        if isinstance(benchmark, Chair) and "confidence" in each[0][0].traces:
+            report.rows[label] |= score_risk(benchmark, [answer for (answer,) in each], responder.tokenizer)
     if folder and state().is_main_process:
         files = {f"{benchmark.name}-{label}": benchmark.export(each) for label, each in replies.items()}
         for name, content in (files | {benchmark.name: report.to_dict()}).items():

@@ -2,17 +2,20 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Annotated
 
+import msgspec
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
 from hf_halluguard.errors import HalluGuardError
-from hf_halluguard.methods.base import BLIND, Choice, Context, Method, Processor, Strength
+from hf_halluguard.methods.base import BLIND, Choice, Context, Method, Processor
 from hf_halluguard.methods.tlvs import sensitivity
 
 # Finite, so that the text goes on as it would have where the user's min_new_tokens bans the end.
 _LEAD = 30.0
+NEVER = 1e9
 
 
 @dataclass(frozen=True)
@@ -20,7 +23,7 @@ class Stop(Method):
     name = "stop"
     defaults = {"descriptions_only": True}  # noqa: RUF012
 
-    threshold: Strength | None = None  # of `dependence`; the higher, the shorter the text
+    patience: Annotated[float, msgspec.Meta(ge=0, le=NEVER)] | None = None  # the higher, the longer the text
     descriptions_only: bool | None = None  # False ends any answer, whatever the prompt asks for
 
     @property
@@ -31,16 +34,16 @@ class Stop(Method):
         if not context.end_token_ids:
             raise HalluGuardError("This method ends the text, and the model has no eos_token_id; pass one to generate.")
         settings = self.filled(context.calibration)
-        return StopProcessor(settings.threshold, settings.descriptions_only, context)
+        return StopProcessor(settings.patience, settings.descriptions_only, context)
 
 
 class StopProcessor(Processor):
     companion = BLIND
     traces = ("sensitivity",)
 
-    def __init__(self, threshold: float, descriptions_only: bool, context: Context) -> None:
+    def __init__(self, patience: float, descriptions_only: bool, context: Context) -> None:
         super().__init__()
-        self.threshold, device = threshold, context.image.device
+        self.patience, device = patience, context.image.device
         self.breaks = context.tensor("stop.breaks", 3, context.shape.vocab_size)
         self.probe = context.tensor("stop.probe", context.shape.hidden_size + 1)
         self.probed_layer = probed_layer(context.shape.layers) if descriptions_only else None
@@ -59,9 +62,9 @@ class StopProcessor(Processor):
 
     def edit_logits(self, logits: Tensor, choice: Choice) -> Tensor:
         best, token = logits.max(-1, keepdim=True)
-        left = dependence(torch.cat([choice.tokens, token], dim=1), self.state["sensitivity"], self.breaks)[:, -1]
+        spent = patience_spent(torch.cat([choice.tokens, token], dim=1), self.state["sensitivity"], self.breaks)[:, -1]
         lift = best + _LEAD - logits[:, self.ends].amax(-1, keepdim=True)
-        lift = torch.where((self.describes & (left < self.threshold))[:, None], lift, 0)
+        lift = torch.where((self.describes & (spent > self.patience))[:, None], lift, 0)
         return logits.index_add(1, self.ends, lift.expand(-1, len(self.ends)))
 
 
@@ -69,14 +72,15 @@ def probed_layer(layers: int) -> int:
     return layers * 2 // 3
 
 
-def dependence(tokens: Tensor, sensitivities: Tensor, breaks: Tensor) -> Tensor:
-    """[R, T]: where a token opens a sentence, the last sentence's mean sensitivity over the hundreds of tokens so far.
+def patience_spent(tokens: Tensor, sensitivities: Tensor, breaks: Tensor) -> Tensor:
+    """[R, T]: where a token opens a sentence, the tokens so far over the root of the last sentence's mean sensitivity.
 
-    Infinite elsewhere. `breaks` [3, V] marks what can be a sentence's last word, its stop, and the next's start.
+    0 elsewhere. `breaks` [3, V] marks what can be a sentence's last word, its stop, and the next's start.
     """
     opens = torch.zeros_like(tokens, dtype=torch.bool)
     opens[:, 2:] = breaks[0, tokens[:, :-2]] & breaks[1, tokens[:, 1:-1]] & breaks[2, tokens[:, 2:]]
     places = torch.arange(tokens.shape[1], device=tokens.device)
     starts = (places * opens.roll(1, 1) - 1).clamp(min=0).cummax(1).values  # of the sentence of the token before
     before = sensitivities.cumsum(1) - sensitivities
-    return torch.where(opens, (before - before.gather(1, starts)) / (places - starts) / (places / 100), torch.inf)
+    mean = (before - before.gather(1, starts)) / (places - starts)
+    return torch.where(opens, places * mean.clamp(min=1e-6).rsqrt(), 0)

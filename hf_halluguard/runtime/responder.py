@@ -132,6 +132,17 @@ class _Unedited(Method):
         return processor
 
 
+class _Confidence:
+    """Keeps the top token's probability at each step, which is what a risk score has to beat."""
+
+    def __init__(self) -> None:
+        self.steps: list[torch.Tensor] = []
+
+    def __call__(self, _: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        self.steps.append(scores.softmax(-1).amax(-1))
+        return scores
+
+
 class Batch:
     """Chats made ready once. All guards share their photos' features and, where they can, the prompt's cache."""
 
@@ -154,8 +165,11 @@ class Batch:
     def answer(self, guard: Guard | None, artifacts: Artifacts = None, **generation: Any) -> list[Answer]:
         model, layout, generation = self.responder.model, self.responder.layout, GREEDY | generation
         methods = resolve(layout, guard, artifacts)[0] if guard else []
-        if not methods and self.inputs["input_ids"].is_cpu and len(self.inputs["input_ids"]) > 1:
-            methods = [_Unedited()]
+        names, confidence = {method.name for method in methods}, _Confidence()
+        if names <= {"monitor"} and self.inputs["input_ids"].is_cpu and len(self.inputs["input_ids"]) > 1:
+            methods = [_Unedited(), *methods]
+        if "monitor" in names and generation["num_beams"] == 1:
+            generation["logits_processor"] = [*generation.get("logits_processor", ()), confidence]
         single = generation["num_beams"] == 1 and not any(method.needs_whole_prompt for method in methods)
         inputs = dict(self.inputs)
         if single and self._features and layout.prompt_is_causal:
@@ -164,6 +178,8 @@ class Batch:
             guarding = {"halluguard": methods or False, "halluguard_artifacts": artifacts}
             output = generate(model, **inputs, **guarding, **generation, return_dict_in_generate=True)
         traces = {name: each for name, each in vars(output.halluguard).items() if each is not None} if methods else {}
+        if confidence.steps:
+            traces["confidence"] = torch.stack(confidence.steps, dim=1)
         answers, ends = [], layout.end_token_ids
         for row, tokens in enumerate(output.sequences[:, self.inputs["input_ids"].shape[1] :].tolist()):
             tokens = _through_end(tokens, ends)

@@ -11,6 +11,8 @@ from torch import Tensor
 
 from hf_halluguard.errors import HalluGuardError
 
+DEFAULT_THRESHOLD = 0.5
+
 
 @dataclass(frozen=True)
 class RiskySpan:
@@ -21,7 +23,7 @@ class RiskySpan:
 
 
 def flag_risky(
-    tokenizer: Any, tokens: Sequence[int] | Tensor, risk: Sequence[float] | Tensor | None, threshold: float = 0.5
+    tokenizer: Any, tokens: Sequence[int] | Tensor, risk: Sequence[float] | Tensor | None, threshold: float = DEFAULT_THRESHOLD
 ) -> tuple[str, list[RiskySpan]]:
     """The decoded text, and its words whose risk reaches the threshold.
 
