@@ -48,6 +48,7 @@ FULL = {"max_new_tokens": STEPS, "return_dict_in_generate": True, "output_logits
 def calibration_for(model):
     tensors = {
         "gains.values": GAINS,
+        "gains.probe": torch.tensor([0.0] * WIDTH + [1.0]),
         "contrast.words": EVEN,
         "stop.breaks": torch.ones(3, len(IDS), dtype=torch.bool),
         "stop.probe": torch.tensor([0.0] * WIDTH + [1.0]),

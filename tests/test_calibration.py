@@ -16,7 +16,7 @@ from hf_halluguard.calibration import pipeline, token_kinds
 from hf_halluguard.calibration.directions import principal_directions
 from hf_halluguard.calibration.object_loss import ObjectLoss
 from hf_halluguard.calibration.probes import fit_probe
-from hf_halluguard.calibration.refinement import Refinement
+from hf_halluguard.calibration.refinement import Refinement, expected_repeats
 from hf_halluguard.calibration.samples import Sample
 from hf_halluguard.calibration.sinks import find_valley
 from hf_halluguard.calibration.training import train
@@ -139,6 +139,11 @@ def test_object_loss_counts_each_object_until_it_is_named(tiny):
     loss = ObjectLoss(pieces, Vocabulary.coco())(sample(tokenizer, "a dog runs near", {"dog"}), logits, logits)
     chances = logits.softmax(-1)
     torch.testing.assert_close(loss, 2.5 * chances[:, IDS["cat"]].sum() - chances[:2, IDS["dog"]].sum())
+
+
+def test_expected_repeats():
+    logits = torch.randn(7, 5, generator=torch.Generator().manual_seed(0))
+    torch.testing.assert_close(expected_repeats(logits, [1, 2, 3, 1, 2, 4, 0]), logits.softmax(-1)[5, 3])
 
 
 def test_training_keeps_the_last_good_values(caplog):

@@ -123,6 +123,15 @@ def test_stop_ends_descriptions_alone_and_yields_to_a_minimum(tiny):
     assert length(hg.Stop(patience=0, descriptions_only=False), halluguard_artifacts=other_request) == 3
 
 
+def test_gains_leave_other_requests_alone(tiny):
+    model, inputs = tiny[0], prompt(*tiny)
+    options = {"halluguard_artifacts": calibration_for(model).updated({"gains.probe": -torch.eye(WIDTH + 1)[-1]})}
+    assert_matches(guarded(model, inputs, "gains", **options), reference(model, inputs))
+    assert_matches(
+        guarded(model, inputs, hg.Gains(descriptions_only=False), **options), reference(model, inputs, "gains")
+    )
+
+
 def test_flagged_spans_are_places_in_the_text(tiny):
     tokens = torch.tensor([IDS[word] for word in ("user", "a", "dog", ",", "a", "kite", "</s>")])
     text, spans = hg.flag_risky(tiny[1].tokenizer, tokens, torch.tensor([0, 0.2, 0.9, 0, 0.75, 0]))

@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
+from torch import Tensor
+
 from hf_halluguard.artifacts.calibration import Calibration
 from hf_halluguard.calibration import token_kinds
 from hf_halluguard.calibration.directions import fit_directions
@@ -106,7 +108,7 @@ class Fitting:
         gains, findings = fit_gains(
             self.responder, self.training, self.calibration.tensor("savae.heads"), self.object_loss
         )
-        self._add({"gains.values": gains}, settings={Gains.name: {"scale": 1.0}})
+        self._add({"gains.values": gains, "gains.probe": self.request_probe}, settings={Gains.name: {"scale": 1.0}})
         return findings
 
     def _fit_monitor(self) -> dict[str, Any]:
@@ -120,7 +122,7 @@ class Fitting:
         tensors = {
             "contrast.words": token_kinds.common_words(self.pieces),
             "stop.breaks": token_kinds.sentence_breaks(self.pieces),
-            "stop.probe": fit_request_probe(self.responder, self.source["prompt"], self.calibration.config.marker_ids),
+            "stop.probe": self.request_probe,
         }
         settings = self.calibration.config.settings
         self._add(tensors, settings={name: settings.get(name, {}) for name in ("contrast", Stop.name)})
@@ -172,3 +174,7 @@ class Fitting:
     @cached_property
     def object_loss(self) -> ObjectLoss:
         return ObjectLoss(self.pieces, self.tuner.vocabulary)
+
+    @cached_property
+    def request_probe(self) -> Tensor:
+        return fit_request_probe(self.responder, self.source["prompt"], self.calibration.config.marker_ids)

@@ -20,6 +20,7 @@ from hf_halluguard.runtime.responder import Chat, Responder
 
 _KL_WEIGHT, _PROXIMITY_WEIGHT, _PAPER_RATE, _PAPER_STEP = 0.05, 0.1, 5e-4, 8
 _OBJECT_RATE, _OBJECT_STEP = 0.35, 4  # the rate is in typical entries of a unit vector
+_REPEAT_WEIGHT = 0.15  # or the vectors learn that saying the same again invents nothing
 _LONGEST_CORRECTION = 512  # tokens
 
 
@@ -37,7 +38,9 @@ class Refinement:
 
     def on_labels(self, samples: Sequence[Sample], objects: ObjectLoss) -> tuple[Tensor, dict[str, Any]]:
         def loss(vectors: Tensor, sample: Sample) -> Tensor:
-            return objects(sample, *self.logits(vectors, sample.chat, sample.tokens[:TRAINED_TOKENS]))
+            tokens = sample.tokens[:TRAINED_TOKENS]
+            steered, plain = self.logits(vectors, sample.chat, tokens)
+            return objects(sample, steered, plain) + _REPEAT_WEIGHT * expected_repeats(steered, tokens)
 
         rate = _OBJECT_RATE * self.responder.layout.shape.hidden_size**-0.5
         return self._trained(loss, [[sample] for sample in samples], rate, _OBJECT_STEP)
@@ -68,3 +71,14 @@ class Refinement:
             self.calibration.tensor("tlvs.directions"), loss, by_photo, rate, step, "Refining tlvs"
         )
         return normalize(vectors, dim=-1), findings
+
+
+def expected_repeats(logits: Tensor, tokens: Sequence[int]) -> Tensor:
+    """The probability, summed over the text, of completing a run of three tokens that it already has."""
+    followers: dict[tuple[int, ...], set[int]] = defaultdict(set)
+    repeats = torch.zeros_like(logits, dtype=torch.bool)
+    for place in range(2, len(tokens)):
+        seen = followers[tuple(tokens[place - 2 : place])]
+        repeats[place, list(seen)] = True
+        seen.add(tokens[place])
+    return logits.softmax(-1)[repeats].sum()

@@ -1,4 +1,4 @@
-"""A probe that tells a request for a description from any other prompt, so that only descriptions are ended early."""
+"""A probe that tells a request for a description from any other prompt."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from hf_halluguard.calibration.probes import fit_probe
-from hf_halluguard.methods.stop import probed_layer
+from hf_halluguard.methods.request import probed_layer
 from hf_halluguard.runtime.forcing import blind_state
 from hf_halluguard.runtime.responder import Responder
 

@@ -133,7 +133,8 @@ class Processor:
     def stepwise(self) -> bool:
         """Whether it must see the tokens chosen one at a time."""
         hooks = ("begin", "read_choice", "edit_logits")
-        return self.rehearses or any(getattr(type(self), hook) is not getattr(Processor, hook) for hook in hooks)
+        overrides = any(getattr(type(self), hook) is not getattr(Processor, hook) for hook in hooks)
+        return self.rehearses or self.companion is not None or overrides
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,10 @@ from typing import Annotated
 import msgspec
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize
 
 from hf_halluguard.errors import HalluGuardError
 from hf_halluguard.methods.base import BLIND, Choice, Context, Method, Processor
+from hf_halluguard.methods.request import RequestProbe
 from hf_halluguard.methods.tlvs import sensitivity
 
 # Finite, so that the text goes on as it would have where the user's min_new_tokens bans the end.
@@ -45,15 +45,13 @@ class StopProcessor(Processor):
         super().__init__()
         self.patience, device = patience, context.image.device
         self.breaks = context.tensor("stop.breaks", 3, context.shape.vocab_size)
-        self.probe = context.tensor("stop.probe", context.shape.hidden_size + 1)
-        self.probed_layer = probed_layer(context.shape.layers) if descriptions_only else None
+        self.probe, self.descriptions_only = RequestProbe(context, Stop.name), descriptions_only
         self.ends = torch.tensor(context.end_token_ids, device=device)
-        self.describes = torch.ones(len(context.image), dtype=torch.bool, device=device)
         self.state["sensitivity"] = torch.zeros(len(context.image), 0, device=device)
 
     def read_companion(self, layer: int, hidden: Tensor) -> None:
-        if layer == self.probed_layer:  # a story or a JSON object would be cut short
-            self.describes = normalize(hidden.to(self.probe), dim=-1) @ self.probe[:-1] + self.probe[-1] > 0
+        if self.descriptions_only:  # a story or a JSON object would be cut short
+            self.probe.read(layer, hidden)
 
     def read_choice(self, choice: Choice) -> Mapping[str, Tensor]:
         newest = sensitivity(choice.logits, choice.companions[BLIND])
@@ -64,12 +62,8 @@ class StopProcessor(Processor):
         best, token = logits.max(-1, keepdim=True)
         spent = patience_spent(torch.cat([choice.tokens, token], dim=1), self.state["sensitivity"], self.breaks)[:, -1]
         lift = best + _LEAD - logits[:, self.ends].amax(-1, keepdim=True)
-        lift = torch.where((self.describes & (spent > self.patience))[:, None], lift, 0)
+        lift = torch.where((self.probe.describes & (spent > self.patience))[:, None], lift, 0)
         return logits.index_add(1, self.ends, lift.expand(-1, len(self.ends)))
-
-
-def probed_layer(layers: int) -> int:
-    return layers * 2 // 3
 
 
 def patience_spent(tokens: Tensor, sensitivities: Tensor, breaks: Tensor) -> Tensor:

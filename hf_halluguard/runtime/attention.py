@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
+from hf_halluguard.runtime.cache import room_of
+
 
 class Keys:
     """What one forward pass knows of its key positions, cut or padded to the keys that each layer really has.
@@ -59,9 +61,8 @@ def attend(
     if edit is None and softcap is None and width == 1 and not query.is_cpu:  # on a CPU, two products are faster
         output = scaled_dot_product_attention(packed, key, value, attn_mask=mask, scale=scaling)
     else:
-        # The keys stand on the left, because transposing a slice of a cache would copy it.
-        scores = (key @ (packed * (scaling or size**-0.5)).mT).mT
-        scores = scores.to(torch.float32, memory_format=torch.contiguous_format).reshape(rows, heads, width, -1)
+        length, key, value = key.shape[2], room_of(key), room_of(value)
+        scores = ((packed * (scaling or size**-0.5)) @ key.mT).view(rows, heads, width, -1)[..., :length].float()
         if softcap is not None:
             scores = softcap * torch.tanh(scores / softcap)
         if edit is not None:
@@ -69,5 +70,6 @@ def attend(
         if mask is not None:
             scores = torch.where(mask, scores, -torch.inf) if mask.dtype == torch.bool else scores + mask
         weights = scores.softmax(-1)
-        output = weights.to(value.dtype).reshape(*packed.shape[:3], -1) @ value
+        padded = weights if value.shape[2] == length else pad(weights, (0, value.shape[2] - length))
+        output = padded.to(value.dtype).reshape(*packed.shape[:3], -1) @ value
     return output.reshape(rows, heads, width, -1).transpose(1, 2), weights

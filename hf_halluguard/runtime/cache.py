@@ -7,7 +7,7 @@ from torch import Tensor
 from transformers import Cache, DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer, StaticLayer
 
-_HEADROOM = 96
+_HEADROOM = 64
 
 
 class GrowingLayer(DynamicLayer):
@@ -24,12 +24,18 @@ class GrowingLayer(DynamicLayer):
         end = start + keys.shape[2]
         # Reordering beams leaves the keys outside the room.
         if not self._room or end > self._room[0].shape[2] or self.keys.data_ptr() != self._room[0].data_ptr():
-            self._room = tuple(new.new_empty(*new.shape[:2], end + _HEADROOM, new.shape[3]) for new in (keys, values))
+            self._room = tuple(new.new_zeros(*new.shape[:2], end + _HEADROOM, new.shape[3]) for new in (keys, values))
             if start:
                 self._room[0][:, :, :start], self._room[1][:, :, :start] = self.keys, self.values
         self._room[0][:, :, start:end], self._room[1][:, :, start:end] = keys, values
         self.keys, self.values = self._room[0][:, :, :end], self._room[1][:, :, :end]
+        vars(self.keys)["room"], vars(self.values)["room"] = self._room
         return self.keys, self.values
+
+
+def room_of(states: Tensor) -> Tensor:
+    """Keys or values with the spare positions after them. A product would first copy the mere slice."""
+    return getattr(states, "room", states)
 
 
 def growing_cache(config: Any) -> Cache:

@@ -23,7 +23,10 @@ class RiskySpan:
 
 
 def flag_risky(
-    tokenizer: Any, tokens: Sequence[int] | Tensor, risk: Sequence[float] | Tensor | None, threshold: float = DEFAULT_THRESHOLD
+    tokenizer: Any,
+    tokens: Sequence[int] | Tensor,
+    risk: Sequence[float] | Tensor | None,
+    threshold: float = DEFAULT_THRESHOLD,
 ) -> tuple[str, list[RiskySpan]]:
     """The decoded text, and its words whose risk reaches the threshold.
 
