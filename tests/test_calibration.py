@@ -138,7 +138,7 @@ def test_object_loss_counts_each_object_until_it_is_named(tiny):
     pieces = [f" {word}" if word in ("dog", "cat") else "" for word in IDS]
     loss = ObjectLoss(pieces, Vocabulary.coco())(sample(tokenizer, "a dog runs near", {"dog"}), logits, logits)
     chances = logits.softmax(-1)
-    torch.testing.assert_close(loss, 2.5 * chances[:, IDS["cat"]].sum() - chances[:2, IDS["dog"]].sum())
+    torch.testing.assert_close(loss, 3 * chances[:, IDS["cat"]].sum() - chances[:2, IDS["dog"]].sum())
 
 
 def test_expected_repeats():

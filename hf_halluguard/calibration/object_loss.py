@@ -10,8 +10,8 @@ from hf_halluguard.data.vocabulary import Vocabulary
 from hf_halluguard.methods.tlvs import sensitivity
 
 TRAINED_TOKENS = 112  # of each description
-_FALSE_WEIGHT = 2.5  # high enough that naming more objects of every kind does not pay
-_KL_WEIGHT = 6.0
+_FALSE_WEIGHT = 3.0  # high enough that naming more objects of every kind does not pay
+_KL_WEIGHT = 10.0
 
 
 class ObjectLoss:
