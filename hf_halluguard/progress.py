@@ -6,13 +6,14 @@ from typing import TypeVar
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
+from rich.table import Column
 
 Step = TypeVar("Step")
 
 
 def track(steps: Sequence[Step], description: str) -> Iterator[Step]:
     columns = (
-        TextColumn("{task.description}", markup=False),
+        TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True, max_width=40)),
         BarColumn(),
         MofNCompleteColumn(),
         TimeElapsedColumn(),

@@ -38,6 +38,7 @@ class Context:
 
     shape: Shape
     attention_layers: Sequence[int]  # hybrids have layers with no attention scores
+    dtype: torch.dtype
     image: Tensor  # [R, P], true on image tokens
     lens: Callable[[Tensor], Tensor]  # the output head: [..., D] -> [..., V]
     final_norm: Callable[[Tensor], Tensor]

@@ -35,13 +35,13 @@ class MonitorProcessor(Processor):
         self.heads = context.tensor("monitor.heads", 2, len(self.weight_layers) * context.shape.heads)
         self.position, self.bias = context.tensor("monitor.position_and_bias", 2)
         self.content = context.tensor("monitor.content_words", context.shape.vocab_size)
-        self.masses: dict[int, Tensor] = {}  # [R, H]
+        self.masses: dict[int, Tensor] = {}  # [R, H, 1]
 
     def read_weights(self, layer: int, weights: Tensor, image: Tensor) -> None:
-        self.masses[layer] = torch.linalg.vecdot(weights[:, :, -1], image[:, :, 0])
+        self.masses[layer] = torch.linalg.vecdot(weights if weights.shape[2] == 1 else weights[:, :, -1:], image)
 
     def read_choice(self, choice: Choice) -> Mapping[str, Tensor]:
-        masses = torch.cat([self.masses[layer].to(self.heads.device) for layer in self.weight_layers], dim=1)
+        masses = torch.cat([self.masses[layer].to(self.heads.device) for layer in self.weight_layers], dim=1)[..., 0]
         return dict(zip(self.traces, self.heads @ log_odds(masses).T * self.has_image, strict=True))
 
     def conclude(self, tokens: Tensor, traces: Mapping[str, Tensor]) -> Mapping[str, Tensor]:

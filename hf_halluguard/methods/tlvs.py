@@ -44,7 +44,7 @@ class TLVS(Method):
             settings = replace(settings, lambda_min=min(settings.lambda_min, settings.lambda_max))
         name = "tlvs.vectors" if settings.refined else "tlvs.directions"
         vectors = context.tensor(name, shape.layers, shape.hidden_size) * context.tensor("tlvs.scales", shape.layers, 1)
-        return Steering(vectors, settings.gate(context.tensor("tlvs.gate", 2)), context.image.any(-1))
+        return Steering(vectors.to(context.dtype), settings.gate(context.tensor("tlvs.gate", 2)), context.image.any(-1))
 
     def gate(self, statistics: Tensor) -> "TLVSLogitsProcessor":
         """The gate of these settings, all given, and of the calibrated (μ, σ)."""
@@ -128,14 +128,14 @@ class FixedSteering(Processor):
 
     def __init__(self, vectors: Tensor, strengths: Tensor) -> None:
         super().__init__()
-        self.vectors = dict(enumerate(vectors))
-        self.output_layers = range(1, len(vectors) - 1)
-        self.strengths = strengths[..., None]
+        self.vectors, self.output_layers = vectors[:, None, None], range(1, len(vectors) - 1)
+        self.steer(strengths)
+
+    def steer(self, strengths: Tensor) -> None:
+        self.shifts = (strengths[..., None].to(self.vectors) * self.vectors).unbind()  # [R, Q, D] for each layer
 
     def edit_output(self, layer: int, hidden: Tensor) -> Tensor:
-        if self.vectors[layer].device != hidden.device:
-            self.vectors[layer] = self.vectors[layer].to(hidden.device)
-        return torch.addcmul(hidden, self.strengths.to(hidden.device), self.vectors[layer]).to(hidden.dtype)
+        return hidden + self.shifts[layer].to(hidden)
 
 
 class Steering(FixedSteering):
@@ -154,7 +154,7 @@ class Steering(FixedSteering):
         self.state["history"] = unsteered  # λ at every answer position, since a call without a cache redoes them all
 
     def begin(self, tokens: Tensor, width: int) -> None:
-        self.strengths = self.state["history"][:, -width:, None].clone(memory_format=torch.contiguous_format)
+        self.steer(self.state["history"][:, -width:])
 
     def rehearse(self, choice: Choice) -> None:
         self.state["history"] = self._next_strength(choice)
@@ -176,8 +176,8 @@ class Steering(FixedSteering):
 
 def sensitivity(logits: Tensor, blind_logits: Tensor, temperature: float = 1.0) -> Tensor:
     """VS: KL(with the image ‖ blind), over the last dimension."""
-    seeing, blind = (log_probabilities(each.float() / temperature) for each in (logits, blind_logits))
-    return (seeing.exp() * (seeing - blind)).sum(-1).clamp(min=0)
+    seeing, blind = (log_probabilities(each if temperature == 1 else each.float() / temperature) for each in (logits, blind_logits))
+    return torch.linalg.vecdot(seeing.exp(), seeing - blind).clamp(min=0)
 
 
 def margin(logits: Tensor) -> Tensor:

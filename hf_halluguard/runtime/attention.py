@@ -8,6 +8,8 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 
 from hf_halluguard.runtime.cache import room_of
 
+_FEW_KEYS = 150_000  # numbers in one layer's keys
+
 
 class Keys:
     """What one forward pass knows of its key positions, cut or padded to the keys that each layer really has.
@@ -57,19 +59,24 @@ def attend(
     """The output [R, Q, H, d], and the weights [R, H, Q, K] if they were computed."""
     rows, heads, width, size = query.shape
     packed = query.reshape(rows, key.shape[1], -1, size)  # a group's heads share its keys, which are never repeated
-    weights = None
-    if edit is None and softcap is None and width == 1 and not query.is_cpu:  # on a CPU, two products are faster
-        output = scaled_dot_product_attention(packed, key, value, attn_mask=mask, scale=scaling)
-    else:
-        length, key, value = key.shape[2], room_of(key), room_of(value)
-        scores = ((packed * (scaling or size**-0.5)) @ key.mT).view(rows, heads, width, -1)[..., :length].float()
-        if softcap is not None:
-            scores = softcap * torch.tanh(scores / softcap)
-        if edit is not None:
-            scores = edit(scores)
-        if mask is not None:
-            scores = torch.where(mask, scores, -torch.inf) if mask.dtype == torch.bool else scores + mask
-        weights = scores.softmax(-1)
-        padded = weights if value.shape[2] == length else pad(weights, (0, value.shape[2] - length))
-        output = padded.to(value.dtype).reshape(*packed.shape[:3], -1) @ value
-    return output.reshape(rows, heads, width, -1).transpose(1, 2), weights
+    # On a CPU the kernel wins over few keys, and two products win over many.
+    has_many_keys = key.is_cpu and key.numel() > _FEW_KEYS
+    if edit is None and softcap is None and width == 1 and not has_many_keys:
+        return scaled_dot_product_attention(packed, key, value, mask, scale=scaling).reshape(rows, 1, heads, -1), None
+    length = key.shape[2]
+    if has_many_keys:
+        key, value = room_of(key), room_of(value)
+    elif key.is_cpu:  # where a small half-precision product takes longer to set up than to run
+        packed, key, value = packed.float(), key.float(), value.float()
+    scores = torch.bmm(packed.flatten(0, 1) * (scaling or size**-0.5), key.flatten(0, 1).mT).view(rows, heads, width, -1)
+    scores = (scores[..., :length] if has_many_keys else scores).float()
+    if softcap is not None:
+        scores = softcap * torch.tanh(scores / softcap)
+    if edit is not None:
+        scores = edit(scores)
+    if mask is not None:
+        scores = torch.where(mask, scores, -torch.inf) if mask.dtype == torch.bool else scores + mask
+    weights, value = scores.softmax(-1), value.flatten(0, 1)
+    padded = weights if value.shape[1] == length else pad(weights, (0, value.shape[1] - length))
+    output = torch.bmm(padded.to(value.dtype).reshape(len(value), -1, value.shape[1]), value).to(query.dtype)
+    return output.view(rows, heads, width, -1).transpose(1, 2), weights

@@ -27,8 +27,9 @@ class GrowingLayer(DynamicLayer):
             self._room = tuple(new.new_zeros(*new.shape[:2], end + _HEADROOM, new.shape[3]) for new in (keys, values))
             if start:
                 self._room[0][:, :, :start], self._room[1][:, :, :start] = self.keys, self.values
-        self._room[0][:, :, start:end], self._room[1][:, :, start:end] = keys, values
-        self.keys, self.values = self._room[0][:, :, :end], self._room[1][:, :, :end]
+        self._room[0].narrow(2, start, end - start).copy_(keys)
+        self._room[1].narrow(2, start, end - start).copy_(values)
+        self.keys, self.values = self._room[0].narrow(2, 0, end), self._room[1].narrow(2, 0, end)
         vars(self.keys)["room"], vars(self.values)["room"] = self._room
         return self.keys, self.values
 

@@ -68,14 +68,15 @@ class Forward:
         if not edits or not self.width:
             return hidden
         rows = len(hidden) // (1 + len(self.riders))
-        edited = hidden[:rows, -self.width :]
+        edited = place = hidden[:rows, -self.width :]
         for edit in edits:
             edited = edit(layer, edited)
         if edited.shape == hidden.shape:
             return edited
         if hidden.requires_grad or edited.requires_grad:
             hidden = hidden.clone()
-        hidden[:rows, -self.width :] = edited
+            place = hidden[:rows, -self.width :]
+        place.copy_(edited)
         return hidden
 
     def attention(
@@ -107,7 +108,8 @@ class Forward:
             mask = mask[: len(key), :, -width:, : key.shape[2]]
         else:  # the kernel would infer it, or has a form of its own
             mask = self.keys.mask(key.shape[2], width, window, key.device)
-        output, weights = self._attend_edited(queries[0][:, :, -width:], key, value, mask, numerics)
+        edited = queries[0] if width == query.shape[2] else queries[0][:, :, -width:]
+        output, weights = self._attend_edited(edited, key, value, mask, numerics)
 
         if not replaces:
             return kernel(module, query, key, value, *args, **kwargs)
