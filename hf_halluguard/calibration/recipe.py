@@ -16,6 +16,7 @@ from hf_halluguard.methods.contrast import Contrast
 from hf_halluguard.methods.gains import Gains
 from hf_halluguard.methods.savae import SAVAE
 from hf_halluguard.methods.stop import NEVER, Stop, patience_spent
+from hf_halluguard.methods.tlvs import TLVS
 from hf_halluguard.runtime.responder import Answer
 
 _TRIAL_TOKENS = 128  # enough to rank recipes
@@ -23,6 +24,13 @@ _HEADROOM = 1.4  # of the patience at which the last run gives up
 _PATIENCES = np.geomspace(20, 2000, 160).round()
 _LEAST_WORDS = 62  # on average, unless plain generation is nearly that short itself
 _CONTRAST = Contrast(gamma=1.0, cutoff=0.2, words_only=True)
+_RECIPES: Sequence[Sequence[Method]] = (  # each with a stop; the likeliest first
+    (Gains(), _CONTRAST),
+    (Gains(), TLVS.as_trained(), _CONTRAST),
+    (Gains(),),
+    (SAVAE(), _CONTRAST),
+    (SAVAE(),),
+)
 
 
 def choose_recipe(tuner: Tuner, everything: Tuner, calibration: Calibration) -> tuple[list[Method], dict[str, Any]]:
@@ -31,8 +39,8 @@ def choose_recipe(tuner: Tuner, everything: Tuner, calibration: Calibration) -> 
         methods = [SAVAE(), replace(_CONTRAST, gamma=0.5)]
         trial = tuner.attempt(methods, calibration)
         return methods if tuner.passes(trial, calibration) else [SAVAE()], tuner.findings([trial])
-    attention: list[Method] = [Gains(), SAVAE()] if Gains.name in calibration.config.settings else [SAVAE()]
-    candidates = [[edit, *more] for edit in attention for more in ([_CONTRAST], [])][: tuner.most_trials]
+    calibrated = {"contrast", *calibration.config.settings}
+    candidates = [each for each in _RECIPES if {method.name for method in each} <= calibrated][: tuner.most_trials]
     short = replace(tuner, max_new_tokens=min(_TRIAL_TOKENS, tuner.max_new_tokens))
     trials = [_stopped(short, methods, NEVER, calibration, margin=0) for methods in candidates]
     for trial in sorted(trials, key=lambda trial: (bool(trial.broke), trial.scores["invented"])):
