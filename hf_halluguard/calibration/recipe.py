@@ -16,7 +16,6 @@ from hf_halluguard.methods.contrast import Contrast
 from hf_halluguard.methods.gains import Gains
 from hf_halluguard.methods.savae import SAVAE
 from hf_halluguard.methods.stop import NEVER, Stop, patience_spent
-from hf_halluguard.methods.tlvs import TLVS
 from hf_halluguard.runtime.responder import Answer
 
 _TRIAL_TOKENS = 128  # enough to rank recipes
@@ -26,7 +25,6 @@ _LEAST_WORDS = 62  # on average, unless plain generation is nearly that short it
 _CONTRAST = Contrast(gamma=1.0, cutoff=0.2, words_only=True)
 _RECIPES: Sequence[Sequence[Method]] = (  # each with a stop; the likeliest first
     (Gains(), _CONTRAST),
-    (Gains(), TLVS.as_trained(), _CONTRAST),
     (Gains(),),
     (SAVAE(), _CONTRAST),
     (SAVAE(),),

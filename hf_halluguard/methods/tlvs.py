@@ -176,7 +176,9 @@ class Steering(FixedSteering):
 
 def sensitivity(logits: Tensor, blind_logits: Tensor, temperature: float = 1.0) -> Tensor:
     """VS: KL(with the image ‖ blind), over the last dimension."""
-    seeing, blind = (log_probabilities(each if temperature == 1 else each.float() / temperature) for each in (logits, blind_logits))
+    seeing, blind = (
+        log_probabilities(each if temperature == 1 else each.float() / temperature) for each in (logits, blind_logits)
+    )
     return torch.linalg.vecdot(seeing.exp(), seeing - blind).clamp(min=0)
 
 

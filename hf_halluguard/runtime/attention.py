@@ -68,7 +68,9 @@ def attend(
         key, value = room_of(key), room_of(value)
     elif key.is_cpu:  # where a small half-precision product takes longer to set up than to run
         packed, key, value = packed.float(), key.float(), value.float()
-    scores = torch.bmm(packed.flatten(0, 1) * (scaling or size**-0.5), key.flatten(0, 1).mT).view(rows, heads, width, -1)
+    scores = torch.bmm(packed.flatten(0, 1) * (scaling or size**-0.5), key.flatten(0, 1).mT).view(
+        rows, heads, width, -1
+    )
     scores = (scores[..., :length] if has_many_keys else scores).float()
     if softcap is not None:
         scores = softcap * torch.tanh(scores / softcap)

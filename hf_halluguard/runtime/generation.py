@@ -74,7 +74,14 @@ def guarded_generate(generate: Callable[[], Any], request: Request, guard: Guard
 
 def context_for(layout: Layout, prompt: Prompt, calibration: Calibration | None, ends: Sequence[int] = ()) -> Context:
     return Context(
-        layout.shape, layout.attention_layers, layout.model.dtype, prompt.image, layout.lens, layout.final_norm, ends, calibration
+        layout.shape,
+        layout.attention_layers,
+        layout.model.dtype,
+        prompt.image,
+        layout.lens,
+        layout.final_norm,
+        ends,
+        calibration,
     )
 
 
