@@ -20,7 +20,7 @@ for photo in sorted(path for path in Path(folder).iterdir() if path.suffix.lower
         return_dict=True,
         return_tensors="pt",
     )
-    out = model.generate(**inputs, max_new_tokens=128, halluguard="auto", return_dict_in_generate=True)
+    out = model.generate(**inputs, max_new_tokens=256, halluguard="auto", return_dict_in_generate=True)
     text, spans = hf_halluguard.flag_risky(processor.tokenizer, out.sequences[0], out.halluguard.risk[0])
     for span in reversed(spans):
         text = f"{text[: span.start]}[{span.text}]{text[span.end :]}"

@@ -13,5 +13,5 @@ describe = pipeline("image-text-to-text", name)
 chat = [
     {"role": "user", "content": [{"type": "image", "path": photo}, {"type": "text", "text": "Describe the image."}]}
 ]
-(result,) = describe(chat, return_full_text=False, generate_kwargs={"max_new_tokens": 128, "halluguard": "auto"})
+(result,) = describe(chat, return_full_text=False, generate_kwargs={"max_new_tokens": 256, "halluguard": "auto"})
 print(result["generated_text"])

@@ -20,6 +20,6 @@ inputs = processor.apply_chat_template(
 
 hf_halluguard.enable()
 for guard in (None, "auto", "savae", "tlvs"):
-    output = model.generate(**inputs, max_new_tokens=128, halluguard=guard)
+    output = model.generate(**inputs, max_new_tokens=256, halluguard=guard)
     text = processor.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
     print(f"--- {guard or 'plain'}\n{text.strip()}")

@@ -92,13 +92,13 @@ class Forward:
         assert self.layer is not None
         self.attended.add(self.layer)
         replaces = bool(self.riders) or self.hooks.edits_scores  # a guard that only reads changes not even a rounding
-        is_cpu_step = query.is_cpu and query.shape[2] == 1  # where `attend` beats the model's kernel
+        implementation = module.config._attn_implementation
+        is_cpu_step = query.is_cpu and query.shape[2] == 1 and implementation == "sdpa"  # where `attend` is faster
         if not (self.riders or self.layer in self.hooks.attention_layers or (replaces and is_cpu_step)):
             return kernel(module, query, key, value, *args, **kwargs)
         for name, meaning in _UNSUPPORTED.items():
             if kwargs.get(name) is not None:
                 raise HalluGuardError(f"{type(module).__name__} uses {meaning}, which the guard cannot reproduce.")
-        implementation = module.config._attn_implementation
         numerics = kwargs.get("scaling"), kwargs.get("softcap") if implementation != "sdpa" else None
         window, width = kwargs.get("sliding_window"), min(self.width, query.shape[2])
         queries = query.chunk(1 + len(self.riders)) if self.riders else (query,)
