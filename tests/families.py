@@ -44,6 +44,7 @@ TEXT = {
     "eos_token_id": 2,
 }
 TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+# Some configs write into the dict that they are given, so each gets a copy.
 VISION = TOWER | {"image_size": 16, "patch_size": 4, "initializer_range": 0.25}
 SQUARE = {"height": 16, "width": 16}
 GRIDS = [[16, 32], [32, 16]]
@@ -77,7 +78,7 @@ def clip_processor(processor, images):
 
 
 def llava():
-    config = tf.LlavaConfig(text_config=text("llama"), vision_config=VISION, image_token_index=IMAGE)
+    config = tf.LlavaConfig(text_config=text("llama"), vision_config=dict(VISION), image_token_index=IMAGE)
     return config, clip_processor(
         tf.LlavaProcessor, tf.CLIPImageProcessor(size={"shortest_edge": 16}, crop_size=SQUARE)
     )
@@ -86,7 +87,7 @@ def llava():
 def llava_next():
     config = tf.LlavaNextConfig(
         text_config=text("mistral", sliding_window=None),
-        vision_config=VISION,
+        vision_config=dict(VISION),
         image_token_index=IMAGE,
         image_grid_pinpoints=GRIDS,
     )
@@ -97,7 +98,7 @@ def llava_next():
 def llava_onevision():
     config = tf.LlavaOnevisionConfig(
         text_config=text("qwen2"),
-        vision_config=VISION,
+        vision_config=dict(VISION),
         image_token_index=IMAGE,
         video_token_index=VIDEO,
         image_grid_pinpoints=GRIDS,
@@ -108,7 +109,7 @@ def llava_onevision():
 
 
 def tiled(config, images):
-    config = config(text_config=text("llama"), vision_config=VISION, image_token_id=IMAGE, pad_token_id=0)
+    config = config(text_config=text("llama"), vision_config=dict(VISION), image_token_id=IMAGE, pad_token_id=0)
     return config, images(size={"longest_edge": 32}, max_image_size={"longest_edge": 16})
 
 
@@ -165,7 +166,7 @@ def qwen3_5():
 
 def internvl():
     config = tf.InternVLConfig(
-        text_config=text("qwen2"), vision_config=VISION, image_token_id=IMAGE, image_seq_length=4
+        text_config=text("qwen2"), vision_config=dict(VISION), image_token_id=IMAGE, image_seq_length=4
     )
     words = tokenizer(start_image_token="<start>", end_image_token="<end>", context_image_token="<image>")
     images, videos = tf.GotOcr2ImageProcessor(size=SQUARE, max_patches=2), tf.InternVLVideoProcessor(size=SQUARE)
@@ -188,7 +189,7 @@ SLIDING = {"layer_types": ["sliding_attention", "full_attention"] * 2, "sliding_
 def gemma3():
     config = tf.Gemma3Config(
         text_config=TEXT | SLIDING | {"query_pre_attn_scalar": 8},
-        vision_config=VISION,
+        vision_config=dict(VISION),
         mm_tokens_per_image=4,
         boi_token_index=START,
         eoi_token_index=END,
@@ -222,7 +223,11 @@ def gemma4():
 def paligemma():
     decoder = text("gemma2", query_pre_attn_scalar=8, attn_logit_softcapping=3.0, final_logit_softcapping=5.0)
     config = tf.PaliGemmaConfig(
-        text_config=decoder, vision_config=VISION, image_token_index=IMAGE, projection_dim=WIDTH, hidden_size=WIDTH
+        text_config=decoder,
+        vision_config=dict(VISION),
+        image_token_index=IMAGE,
+        projection_dim=WIDTH,
+        hidden_size=WIDTH,
     )
     config.vocab_size = len(IDS)
     return config, tf.PaliGemmaProcessor(tf.SiglipImageProcessor(size=SQUARE, image_seq_length=16), tokenizer())
@@ -245,7 +250,7 @@ def lfm2_vl():
 def instructblip(decoder=None):
     config = tf.InstructBlipConfig(
         text_config=decoder or text("llama"),
-        vision_config=VISION,
+        vision_config=dict(VISION),
         qformer_config=TOWER | {"vocab_size": len(IDS), "encoder_hidden_size": 16},
         num_query_tokens=4,
         image_token_index=IMAGE,

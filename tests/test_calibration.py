@@ -220,13 +220,14 @@ def test_one_method_leaves_the_others_and_a_failure_leaves_everything(tiny, albu
 
 
 SHARDED = """
-import sys, transformers, hf_halluguard as hg
+import sys, transformers as tf, hf_halluguard as hg
 from hf_halluguard.data.coco import Annotations
 from hf_halluguard.evaluation.chair import Chair
 model, images, coco, output = sys.argv[1:]
-loaded = transformers.AutoModelForImageTextToText.from_pretrained(model), transformers.AutoProcessor.from_pretrained(model)
-hg.calibrate(*loaded, images, annotations=coco, methods=["savae", "tlvs"], tuning_photos=3, trials=1, max_new_tokens=8, batch_size=5)
-hg.evaluate(*loaded, Chair(images, Annotations(coco), limit=7), ["savae", "tlvs"], output=output, batch_size=3, max_new_tokens=8)
+loaded = tf.AutoModelForImageTextToText.from_pretrained(model), tf.AutoProcessor.from_pretrained(model)
+options = {"max_new_tokens": 8, "batch_size": 3}
+hg.calibrate(*loaded, images, annotations=coco, methods=["savae", "tlvs"], tuning_photos=3, trials=1, **options)
+hg.evaluate(*loaded, Chair(images, Annotations(coco), limit=7), ["savae", "tlvs"], output=output, **options)
 """
 
 

@@ -148,7 +148,7 @@ def test_padded_batch_equals_its_rows_alone(batch, guard):
     model, processor = build("Idefics3")
     texts, photos = (
         [" ".join(words) for words, _ in batch],
-        [seed and photo(seed, (16 + 4 * seed, 24)) or None for _, seed in batch],
+        [(seed and photo(seed, (16 + 4 * seed, 24))) or None for _, seed in batch],
     )
     together = guarded(model, prompt(model, processor, texts, photos), guard)
     for row, (text, image) in enumerate(zip(texts, photos, strict=True)):

@@ -24,7 +24,8 @@ metric_list: [{{metric: exact_match, aggregation: mean, higher_is_better: true}}
 """
 MESSAGES = """
 def messages(row):
-    return [{"role": "user", "content": [{"type": "image", "url": row["path"]}, {"type": "text", "text": row["question"]}]}]
+    content = [{"type": "image", "url": row["path"]}, {"type": "text", "text": row["question"]}]
+    return [{"role": "user", "content": content}]
 """
 
 

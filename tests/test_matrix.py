@@ -7,9 +7,9 @@ from families import FAMILIES, HEADS, IDS, REFUSED, build, photo
 
 import hf_halluguard as hg
 from hf_halluguard import HalluGuardError
+from hf_halluguard.methods import METHODS
 from hf_halluguard.runtime.forcing import ForcedAnswer
 from hf_halluguard.runtime.responder import Chat, Responder
-from hf_halluguard.methods import METHODS
 
 every_family = pytest.mark.parametrize("family", FAMILIES)
 

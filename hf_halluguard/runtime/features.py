@@ -17,6 +17,7 @@ from hf_halluguard.runtime.intercept import intercept
 from hf_halluguard.runtime.layout import bare_model, generating_model
 
 Features = dict[str, Any]  # the fields of get_image_features' output that the decoder gets
+_FIELDS = ("pooler_output", "deepstack_features")
 _local = threading.local()
 _TEMPORARY_BYTES = 4 << 30  # holds a calibration's photos, and keeps a huge folder from filling the disk
 
@@ -44,9 +45,7 @@ class FeatureStore:
                 arguments = {name: value for name, value in inputs().items() if name in accepted}
                 output = self.encoder.get_image_features(**arguments, return_dict=True)
             with tempfile.NamedTemporaryFile(dir=self.folder, delete=False) as file:
-                torch.save(
-                    {name: output[name] for name in ("pooler_output", "deepstack_features") if name in output}, file
-                )
+                torch.save({name: getattr(output, name) for name in _FIELDS if hasattr(output, name)}, file)
             Path(file.name).replace(path)
             if self._temporary:
                 self._make_room(path)
