@@ -133,6 +133,15 @@ def test_push_and_download_by_revision_and_offline(tiny, hub, saved, command, mo
     assert alpha_of(Calibration.from_pretrained("org/tiny", local_files_only=True)) == 0.8
 
 
+def test_a_folder_in_the_models_repo_is_found_and_kept_for_offline_use(tiny, hub, saved):
+    files = {f"halluguard/{path.name}": path.read_bytes() for path in saved.iterdir()}
+    hub["org/model"] = {"private": False, "commits": {"a" * 40: files}}
+    tiny[0].config.name_or_path = "org/model"
+    assert alpha_of(lookup.find(Layout.of(tiny[0]).checkpoint())) == 0.8
+    hub.clear()
+    assert alpha_of(lookup.find(Layout.of(tiny[0]).checkpoint())) == 0.8
+
+
 def test_each_hub_failure_has_its_own_message(tiny, hub):
     calibration = calibration_for(tiny[0])
     calibration.push_to_hub("org/secret", private=True)

@@ -34,6 +34,15 @@ def download(repo_id: str, names: Sequence[str], **options: Any) -> Path:
     return folder
 
 
+def offers(repo_id: str, name: str, revision: str | None) -> bool:
+    """Asked once. Without a network, a download would retry for half a minute."""
+    try:
+        with _explained(repo_id, revision):
+            return HfApi().file_exists(repo_id, name, revision=revision)
+    except NotOnHubError:
+        return False
+
+
 def read_if_present(repo_id: str, name: str, token: str | bool | None) -> bytes | None:
     with _explained(repo_id):
         if not HfApi(token=token).file_exists(repo_id, name):

@@ -68,7 +68,10 @@ def _beside_model(checkpoint: Checkpoint) -> Calibration | None:
         return Calibration.from_pretrained(folder) if folder.is_dir() else None
     if not hub.is_repo_id(checkpoint.name):
         return None
+    cached_only = not hub.offers(checkpoint.name, f"{MODEL_SUBFOLDER}/{CONFIG_FILE}", checkpoint.revision)
     try:
-        return Calibration.from_pretrained(checkpoint.name, revision=checkpoint.revision, subfolder=MODEL_SUBFOLDER)
+        return Calibration.from_pretrained(
+            checkpoint.name, revision=checkpoint.revision, subfolder=MODEL_SUBFOLDER, local_files_only=cached_only
+        )
     except hub.NotOnHubError:
         return None
