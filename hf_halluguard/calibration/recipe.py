@@ -37,7 +37,7 @@ def choose_recipe(tuner: Tuner, everything: Tuner, calibration: Calibration) -> 
         methods = [SAVAE(), replace(_CONTRAST, gamma=0.5)]
         trial = tuner.attempt(methods, calibration)
         return methods if tuner.passes(trial, calibration) else [SAVAE()], tuner.findings([trial])
-    calibrated = {"contrast", *calibration.config.settings}
+    calibrated = calibration.config.settings.keys()
     candidates = [each for each in _RECIPES if {method.name for method in each} <= calibrated][: tuner.most_trials]
     short = replace(tuner, max_new_tokens=min(_TRIAL_TOKENS, tuner.max_new_tokens))
     trials = [_stopped(short, methods, NEVER, calibration, margin=0) for methods in candidates]
