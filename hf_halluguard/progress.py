@@ -11,6 +11,11 @@ from rich.table import Column
 Step = TypeVar("Step")
 
 
+def is_first_process() -> bool:
+    """The one that reports, known without importing torch."""
+    return os.environ.get("RANK", "0") == "0"
+
+
 def track(steps: Sequence[Step], description: str) -> Iterator[Step]:
     columns = (
         TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True, max_width=40)),
@@ -20,7 +25,7 @@ def track(steps: Sequence[Step], description: str) -> Iterator[Step]:
         TextColumn("left"),
         TimeRemainingColumn(),
     )
-    silent = not steps or os.environ.get("RANK", "0") != "0"
+    silent = not steps or not is_first_process()
     options = {"refresh_per_second": 1, "speed_estimate_period": 3600}
     with Progress(*columns, console=Console(stderr=True), disable=silent, **options) as progress:  # type: ignore[arg-type]
         yield from progress.track(steps, description=description)

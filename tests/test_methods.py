@@ -121,6 +121,8 @@ def test_stop_ends_descriptions_alone_and_yields_to_a_minimum(tiny):
     assert length(min_new_tokens=4) == 5
     assert length(halluguard_artifacts=other_request) == 6
     assert length(hg.Stop(patience=0, descriptions_only=False), halluguard_artifacts=other_request) == 3
+    assert 3 < length(hg.Stop(patience=1e9, reserve=4)) < 6  # the first sentence ends with 4 tokens left
+    assert length(hg.Stop(patience=1e9, reserve=5)) == 3
 
 
 def test_gains_leave_other_requests_alone(tiny):

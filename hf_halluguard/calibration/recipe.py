@@ -18,7 +18,7 @@ from hf_halluguard.methods.savae import SAVAE
 from hf_halluguard.methods.stop import NEVER, Stop, patience_spent
 from hf_halluguard.runtime.responder import Answer
 
-_TRIAL_TOKENS = 128  # enough to rank recipes
+_TRIAL_TOKENS = 144  # enough to rank recipes
 _HEADROOM = 1.4  # of the patience at which the last run gives up
 _PATIENCES = np.geomspace(20, 2000, 160).round()
 _LEAST_WORDS = 62  # on average, unless plain generation is nearly that short itself
@@ -44,7 +44,7 @@ def choose_recipe(tuner: Tuner, everything: Tuner, calibration: Calibration) -> 
     for trial in sorted(trials, key=lambda trial: (bool(trial.broke), trial.scores["invented"])):
         *methods, stop = trial.methods
         # The short trials cannot tell whether a longer text would have kept recall, so the last run decides that.
-        if tuner.passes(replace(trial, broke=[name for name in trial.broke if name != "recall"]), calibration):
+        if set(trial.broke) <= {"recall"} and tuner.keeps_accuracy(trial, calibration):
             final = _stopped(everything, methods, _HEADROOM * stop.settings["patience"], calibration, margin=1)
             if not final.broke:
                 return list(final.methods), tuner.findings(trials) | {"stop": everything.findings([final])}

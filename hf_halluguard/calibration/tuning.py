@@ -121,12 +121,17 @@ class Tuner:
 
     def passes(self, trial: Trial, calibration: Calibration) -> bool:
         """Only a trial that would otherwise win is asked the yes/no questions."""
-        if not trial.broke and self._pope:
-            counts = self._pope_counts(trial.methods, calibration)
-            draws = differences(yes_no.measures, counts, self._plain_pope)["accuracy"]
-            if draws.mean() + draws.std() < -ACCURACY_ALLOWED:
-                trial.broke.append("yes/no accuracy")
-        return not trial.broke
+        return not trial.broke and self.keeps_accuracy(trial, calibration)
+
+    def keeps_accuracy(self, trial: Trial, calibration: Calibration) -> bool:
+        """A failure is added to the limits that the trial broke."""
+        if not self._pope:
+            return True
+        counts = self._pope_counts(trial.methods, calibration)
+        draws = differences(yes_no.measures, counts, self._plain_pope)["accuracy"]
+        if is_worse := draws.mean() + draws.std() < -ACCURACY_ALLOWED:
+            trial.broke.append("yes/no accuracy")
+        return not is_worse
 
     @cached_property
     def _pope(self) -> Pope | None:

@@ -7,6 +7,7 @@ import typer
 
 from hf_halluguard.cli import bench, calibrate, describe, evaluate, serve
 from hf_halluguard.errors import HalluGuardError
+from hf_halluguard.progress import is_first_process
 from hf_halluguard.report.terminal import printable
 
 app = typer.Typer(
@@ -36,7 +37,7 @@ class _Notes(logging.Handler):
 def main(arguments: list[str] | None = None) -> None:
     logger = logging.getLogger("hf_halluguard")
     logger.handlers, logger.propagate = [_Notes()], False
-    logger.setLevel(logging.INFO)
+    logger.setLevel(logging.INFO if is_first_process() else logging.ERROR)
     try:
         app(arguments, prog_name="hf-halluguard")
     except (HalluGuardError, OSError) as error:

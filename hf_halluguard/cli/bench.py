@@ -5,10 +5,13 @@ from typing import Annotated
 from typer import Argument, Option
 
 from hf_halluguard.cli import options
+from hf_halluguard.cli.loading import Loading, with_loading_options
 from hf_halluguard.report.terminal import print_json, print_scores
 
 
+@with_loading_options
 def bench(
+    loading: Loading,
     model: Annotated[str, Argument(help="A checkpoint, or random-llava for random weights.")] = options.DEFAULT_MODEL,
     method: options.Methods = None,
     batch_size: Annotated[int, Option(min=1)] = 1,
@@ -22,23 +25,17 @@ def bench(
     image_tokens: Annotated[int, Option(min=1, help="random-llava's image tokens.")] = 576,
     artifacts: options.Artifacts = None,
     as_json: options.Json = False,
-    device: options.Device = "auto",
-    dtype: options.Dtype = "auto",
-    revision: options.Revision = None,
-    bits: options.Bits = None,
-    max_tiles: options.MaxTiles = None,
-    max_pixels: options.MaxPixels = None,
 ) -> None:
-    """Time to the first token, time per token and peak memory, as ratios to plain generation."""
+    """Time and peak memory as ratios to plain generation, and the operators in a step."""
     guards = options.guards(method or ["savae", "tlvs", "pai"])
 
     from hf_halluguard.evaluation import speed, workloads
     from hf_halluguard.runtime.responder import Responder
 
     if model == workloads.RANDOM_LLAVA:
-        workload = workloads.random_llava(*shape, image_tokens, batch_size, device, dtype)
+        workload = workloads.random_llava(*shape, image_tokens, batch_size, loading.device, loading.dtype)
     else:
-        responder = Responder(*options.open_model(model, device, dtype, revision, bits, max_tiles, max_pixels))
+        responder = Responder(*loading.open(model))
         workload = workloads.on_photos(responder, batch_size, pipeline)
     rows = speed.measure(workload, guards, artifacts, new_tokens, rounds, num_beams, baselines, compiled)
     setting = f"{model}, {workload.description}, {num_beams} beams{', compiled' * compiled}"

@@ -6,13 +6,16 @@ from typing import Annotated, Literal
 from typer import Argument, Option
 
 from hf_halluguard.cli import options
+from hf_halluguard.cli.loading import Loading, with_loading_options
 from hf_halluguard.defaults import BATCH_SIZE, DETECTOR, MAX_NEW_TOKENS, MAX_PHOTOS, PROMPT, TUNING_PHOTOS
 from hf_halluguard.methods import known_name
 
 REPORT_FILE = "report.html"
 
 
+@with_loading_options
 def calibrate(
+    loading: Loading,
     model: options.ModelArgument,
     images: Annotated[Path, Option(help="A folder of photos like those that the model will see.")],
     annotations: options.Annotations = None,
@@ -30,12 +33,6 @@ def calibrate(
     max_new_tokens: options.MaxNewTokens = MAX_NEW_TOKENS,
     batch_size: options.BatchSize = BATCH_SIZE,
     cache: options.Cache = None,
-    device: options.Device = "auto",
-    dtype: options.Dtype = "auto",
-    revision: options.Revision = None,
-    bits: options.Bits = None,
-    max_tiles: options.MaxTiles = None,
-    max_pixels: options.MaxPixels = None,
 ) -> None:
     """Fit and tune the methods for a checkpoint. Afterwards the halluguard keyword works on it."""
     from hf_halluguard.data.photos import find_photos
@@ -51,7 +48,7 @@ def calibrate(
 
     if output:
         check_destination(output)
-    loaded, processor, limits = options.open_model(model, device, dtype, revision, bits, max_tiles, max_pixels)
+    loaded, processor, limits = loading.open(model)
     calibration = pipeline.calibrate(
         loaded,
         processor,
@@ -71,7 +68,7 @@ def calibrate(
         batch_size=batch_size,
         processor_options=limits,
         cache=cache,
-        revision=revision,
+        revision=loading.revision,
     )
     if state().is_main_process:
         if output:

@@ -9,13 +9,16 @@ import msgspec
 from typer import Argument, Option
 
 from hf_halluguard.cli import options
+from hf_halluguard.cli.loading import Loading, with_loading_options
 from hf_halluguard.defaults import BATCH_SIZE, MAX_NEW_TOKENS, PROMPT
 from hf_halluguard.methods import AUTO
 
 _SAMPLE = "coffee.png"  # Rachel Michetti's, CC0, in scikit-image
 
 
+@with_loading_options
 def describe(
+    loading: Loading,
     photo: Annotated[Path | None, Argument(help="A photo, or a folder of them. By default, a sample.")] = None,
     model: options.ModelOption = options.DEFAULT_MODEL,
     prompt: options.Prompt = PROMPT,
@@ -24,12 +27,6 @@ def describe(
     artifacts: options.Artifacts = None,
     max_new_tokens: options.MaxNewTokens = MAX_NEW_TOKENS,
     batch_size: options.BatchSize = BATCH_SIZE,
-    device: options.Device = "auto",
-    dtype: options.Dtype = "auto",
-    revision: options.Revision = None,
-    bits: options.Bits = None,
-    max_tiles: options.MaxTiles = None,
-    max_pixels: options.MaxPixels = None,
 ) -> None:
     """Show a photo's plain and guarded descriptions side by side, or describe a folder in JSON Lines."""
     from hf_halluguard.data.photos import find_photos, readable
@@ -45,7 +42,7 @@ def describe(
     from hf_halluguard.runtime.responder import Responder
 
     _check_output(output, ".jsonl", ".json", ".ndjson")
-    responder = Responder(*options.open_model(model, device, dtype, revision, bits, max_tiles, max_pixels))
+    responder = Responder(*loading.open(model))
     answering = Answering(responder, batch_size, output.with_name(f".{output.name}.journal") if output else None)
     guards = {method: guard} if is_folder or output else {PLAIN: None, method: guard}
     items = [Item(each.name, each, (prompt,)) for each in photos]
@@ -60,7 +57,9 @@ def describe(
     (output.write_bytes if output else sys.stdout.buffer.write)(lines)
 
 
+@with_loading_options
 def explain(
+    loading: Loading,
     photo: Annotated[Path | None, Argument(help="A photo. By default, a sample.")] = None,
     output: Annotated[Path, Option(help="The page to write.")] = Path("explanation.html"),
     model: options.ModelOption = options.DEFAULT_MODEL,
@@ -68,12 +67,6 @@ def explain(
     method: options.Method = AUTO,
     artifacts: options.Artifacts = None,
     max_new_tokens: options.MaxNewTokens = MAX_NEW_TOKENS,
-    device: options.Device = "auto",
-    dtype: options.Dtype = "auto",
-    revision: options.Revision = None,
-    bits: options.Bits = None,
-    max_tiles: options.MaxTiles = None,
-    max_pixels: options.MaxPixels = None,
 ) -> None:
     """Write one page that shows where the model looked for each word, and how risky the word is."""
     opened, guard = _one_photo(photo), options.guard(method)
@@ -83,7 +76,7 @@ def explain(
     from hf_halluguard.runtime.responder import Responder
 
     _check_output(output, ".html", ".htm")
-    responder = Responder(*options.open_model(model, device, dtype, revision, bits, max_tiles, max_pixels))
+    responder = Responder(*loading.open(model))
     inspection = inspect(responder, opened, prompt, {method: guard}, artifacts, max_new_tokens)
     output.write_text(explanation_page(inspection), encoding="utf-8")
     print(f"Wrote {output}")

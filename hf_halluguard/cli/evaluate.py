@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from typer import Argument, Option, Typer
 
 from hf_halluguard.cli import options
+from hf_halluguard.cli.loading import Loading, with_loading_options
 from hf_halluguard.defaults import BATCH_SIZE, PROMPT
 from hf_halluguard.errors import HalluGuardError
 from hf_halluguard.report.terminal import print_json, print_scores
@@ -16,7 +17,9 @@ BenchmarkName = Literal[
 score = Typer(help="Score answers that were generated elsewhere.", no_args_is_help=True)
 
 
+@with_loading_options
 def evaluate(
+    loading: Loading,
     benchmark: Annotated[BenchmarkName, Argument(case_sensitive=False)],
     model: options.ModelArgument,
     images: Annotated[Path, Option(help="The folder of the benchmark's photos.")],
@@ -36,12 +39,6 @@ def evaluate(
     as_json: options.Json = False,
     batch_size: options.BatchSize = BATCH_SIZE,
     cache: options.Cache = None,
-    device: options.Device = "auto",
-    dtype: options.Dtype = "auto",
-    revision: options.Revision = None,
-    bits: options.Bits = None,
-    max_tiles: options.MaxTiles = None,
-    max_pixels: options.MaxPixels = None,
 ) -> None:
     """Compare methods with plain generation on a benchmark. A run that was stopped resumes."""
     from hf_halluguard.evaluation.benchmark import require_photos
@@ -58,7 +55,7 @@ def evaluate(
     from hf_halluguard.report.plots import invented_against_recall
     from hf_halluguard.runtime.processes import state
 
-    loaded, processor, limits = options.open_model(model, device, dtype, revision, bits, max_tiles, max_pixels)
+    loaded, processor, limits = loading.open(model)
     generation: dict[str, Any] = {"max_new_tokens": max_new_tokens or questions.max_new_tokens}
     if num_beams > 1:
         generation["num_beams"] = num_beams

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import CompileConfig
 
 from hf_halluguard.artifacts.calibration import Calibration
@@ -25,6 +26,7 @@ from hf_halluguard.runtime.prompt import Prompt
 
 Run = Callable[..., Any]
 _MEMORY_TOKENS = 4
+_SYNCS = ("aten::_local_scalar_dense", "aten::nonzero", "aten::equal")  # the host waits for their result
 
 
 def measure(
@@ -57,6 +59,7 @@ def measure(
             for label in np.random.default_rng(number).permutation(list(runs)):
                 times[label].append(_timed(runs[label], new_tokens))
         memory = {label: _peak_bytes(each, layout.model.device) for label, each in runs.items() if not compiled}
+        counts = {label: _step_counts(each) for label, each in runs.items() if not compiled}
     rows = {}
     for label, seconds in times.items():
         first, step = 1000 * np.median(seconds, axis=0)
@@ -65,7 +68,7 @@ def measure(
             quartiles = np.percentile(ratios, [50, 25, 75]).tolist()
             rows[label] |= dict(zip((name, f"{name}_low", f"{name}_high"), quartiles, strict=True))
         if memory:
-            rows[label]["peak_memory"] = memory[label] / memory[PLAIN]
+            rows[label] |= {"peak_memory": memory[label] / memory[PLAIN], **counts[label]}
     return rows
 
 
@@ -94,6 +97,29 @@ def _peak_bytes(run: Run, device: torch.device) -> int:
         _timed(run, _MEMORY_TOKENS)
     events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
     return max(accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
+
+
+class _Counter(TorchDispatchMode):
+    """A stopping criterion that counts each step's operators, less those that only make a view."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.steps = [{"operators": 0, "syncs": 0}]
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.steps[-1]["operators"] += not operator.is_view
+        self.steps[-1]["syncs"] += operator.name() in _SYNCS
+        return operator(*args, **kwargs or {})
+
+    def __call__(self, input_ids: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+        self.steps.append({"operators": 0, "syncs": 0})
+        return input_ids.new_zeros(len(input_ids), dtype=torch.bool)
+
+
+def _step_counts(run: Run) -> dict[str, int]:
+    with _Counter() as counter:
+        run(min_new_tokens=3, max_new_tokens=3, stopping_criteria=[counter])
+    return counter.steps[2]
 
 
 def _with_full_attention(layout: Layout, run: Run, **options: Any) -> None:

@@ -44,6 +44,7 @@ class Context:
     final_norm: Callable[[Tensor], Tensor]
     end_token_ids: Sequence[int]
     calibration: Calibration | None
+    max_new_tokens: int | None = None
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         assert self.calibration is not None, "a method that reads tensors sets needs_calibration"

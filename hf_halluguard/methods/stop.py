@@ -1,4 +1,4 @@
-"""Stop: end a description at a sentence's end, once it has little left to say about the image."""
+"""Stop: end a description at a sentence's end, once it has little left to say about the image, or no room."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from hf_halluguard.errors import HalluGuardError
-from hf_halluguard.methods.base import BLIND, Choice, Context, Method, Processor
+from hf_halluguard.methods.base import BLIND, Choice, Context, Index, Method, Processor
 from hf_halluguard.methods.request import RequestProbe
 from hf_halluguard.methods.tlvs import sensitivity
 
@@ -21,10 +21,11 @@ NEVER = 1e9
 @dataclass(frozen=True)
 class Stop(Method):
     name = "stop"
-    defaults = {"descriptions_only": True}  # noqa: RUF012
+    defaults = {"descriptions_only": True, "reserve": 36}  # noqa: RUF012
 
     patience: Annotated[float, msgspec.Meta(ge=0, le=NEVER)] | None = None  # the higher, the longer the text
     descriptions_only: bool | None = None  # False ends any answer, whatever the prompt asks for
+    reserve: Index | None = None  # no sentence begins with fewer tokens than these left under max_new_tokens
 
     @property
     def needs_calibration(self) -> bool:
@@ -34,16 +35,17 @@ class Stop(Method):
         if not context.end_token_ids:
             raise HalluGuardError("This method ends the text, and the model has no eos_token_id; pass one to generate.")
         settings = self.filled(context.calibration)
-        return StopProcessor(settings.patience, settings.descriptions_only, context)
+        return StopProcessor(settings.patience, settings.reserve, settings.descriptions_only, context)
 
 
 class StopProcessor(Processor):
     companion = BLIND
     traces = ("sensitivity",)
 
-    def __init__(self, patience: float, descriptions_only: bool, context: Context) -> None:
+    def __init__(self, patience: float, reserve: int, descriptions_only: bool, context: Context) -> None:
         super().__init__()
         self.patience, device = patience, context.image.device
+        self.last_start = (context.max_new_tokens or NEVER) - reserve
         self.breaks = context.tensor("stop.breaks", 3, context.shape.vocab_size)
         self.probe, self.descriptions_only = RequestProbe(context, Stop.name), descriptions_only
         self.ends = torch.tensor(context.end_token_ids, device=device)
@@ -61,8 +63,9 @@ class StopProcessor(Processor):
     def edit_logits(self, logits: Tensor, choice: Choice) -> Tensor:
         best, token = logits.max(-1, keepdim=True)
         spent = patience_spent(torch.cat([choice.tokens, token], dim=1), self.state["sensitivity"], self.breaks)[:, -1]
+        patience = self.patience if choice.tokens.shape[1] <= self.last_start else 0
         lift = best + _LEAD - logits[:, self.ends].amax(-1, keepdim=True)
-        lift = torch.where((self.probe.describes & (spent > self.patience))[:, None], lift, 0)
+        lift = torch.where((self.probe.describes & (spent > patience))[:, None], lift, 0)
         return logits.index_add(1, self.ends, lift.expand(-1, len(self.ends)))
 
 

@@ -56,7 +56,7 @@ def guarded_generate(generate: Callable[[], Any], request: Request, guard: Guard
     methods, calibration = resolve(layout, guard, artifacts)
     beams = request["num_beams"] or 1
     rows = prompt.repeated(max(beams, request["num_return_sequences"] or 1))
-    context = context_for(layout, rows, calibration, request.end_token_ids)
+    context = context_for(layout, rows, calibration, request.end_token_ids, request["max_new_tokens"])
     processors = [method.start(context) for method in methods]
     if not prompt.image.any():
         return _with_traces(
@@ -72,7 +72,13 @@ def guarded_generate(generate: Callable[[], Any], request: Request, guard: Guard
     return _with_traces(output, list(zip(processors, call.traces, strict=True)), prompt, request)
 
 
-def context_for(layout: Layout, prompt: Prompt, calibration: Calibration | None, ends: Sequence[int] = ()) -> Context:
+def context_for(
+    layout: Layout,
+    prompt: Prompt,
+    calibration: Calibration | None,
+    ends: Sequence[int] = (),
+    max_new_tokens: int | None = None,
+) -> Context:
     return Context(
         layout.shape,
         layout.attention_layers,
@@ -82,6 +88,7 @@ def context_for(layout: Layout, prompt: Prompt, calibration: Calibration | None,
         layout.final_norm,
         ends,
         calibration,
+        max_new_tokens,
     )
 
 
