@@ -105,6 +105,15 @@ def test_amber(public_data):
     assert questions.score([["No"]] * len(questions.items))["recall"] == 100
 
 
+def test_amber_labels_count_in_any_case_and_a_strange_one_is_named(tmp_path):
+    (tmp_path / "query_all.json").write_text('[{"id": 1, "image": "a.jpg", "query": "Is it?"}]')
+    (tmp_path / "annotations.json").write_text('[{"id": 1, "type": "Relation", "truth": " Yes."}]')
+    assert AmberDiscriminative(tmp_path, "images").score([["Yes"]])["accuracy"] == 100
+    (tmp_path / "annotations.json").write_text('[{"id": 1, "type": "relation", "truth": "true"}]')
+    with pytest.raises(hg.HalluGuardError, match="row 1: the truth is 'true'"):
+        AmberDiscriminative(tmp_path, "images")
+
+
 def test_hallusionbench_needs_a_whole_group_right(public_data):
     benchmark = HallusionBench(public_data / "hallusionbench/HallusionBench.json", "images")
     replies = [["Yes" if row.gt_answer == "1" else "No"] for row in benchmark.rows]

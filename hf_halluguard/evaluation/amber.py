@@ -26,6 +26,16 @@ class _Annotation(msgspec.Struct):
     truth: list[str] | str
     hallu: list[str] = []
 
+    def __post_init__(self) -> None:
+        self.type, self.hallu = _word(self.type), list(map(_word, self.hallu))
+        self.truth = _word(self.truth) if isinstance(self.truth, str) else list(map(_word, self.truth))
+        if self.type != "generative" and self.truth not in ("yes", "no"):
+            raise ValueError(f"the truth is {self.truth!r}, not yes or no")
+
+
+def _word(text: str) -> str:
+    return text.strip(" .").lower()
+
 
 class _Amber(Benchmark):
     generative: bool

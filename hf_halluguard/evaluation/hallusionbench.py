@@ -26,6 +26,11 @@ class _Row(msgspec.Struct):
     sample_note: str = ""
     filename: str | None = None
 
+    def __post_init__(self) -> None:
+        self.category = self.category.strip().upper()
+        if self.category not in ("VD", "VS"):
+            raise ValueError(f"the category is {self.category!r}, not VD or VS")
+
     @property
     def group(self) -> tuple[str, str, str]:
         return self.category, self.subcategory, self.set_id

@@ -10,6 +10,7 @@ from torch import Tensor
 from hf_halluguard.artifacts.config import Shape
 from hf_halluguard.methods.base import Band, Context, Method, Processor, Share, Strength
 from hf_halluguard.methods.contrast import ContrastProcessor
+from hf_halluguard.methods.savae import taper
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,8 @@ class PAI(Method):
     def start(self, context: Context) -> Processor:
         settings = self.filled(context.calibration)
         layers = context.attention_band(settings.layers, (2, 31))
-        return PAIProcessor(settings.alpha, layers, settings.gamma, settings.cutoff)
+        alpha = self.alpha if self.alpha is not None else settings.alpha * taper(context, self.name)
+        return PAIProcessor(alpha, layers, settings.gamma, settings.cutoff)
 
     @classmethod
     def published(cls, shape: Shape) -> Self:
@@ -37,9 +39,10 @@ class PAI(Method):
 
 
 class PAIProcessor(ContrastProcessor):
-    def __init__(self, alpha: float, layers: Sequence[int], gamma: float, cutoff: float) -> None:
+    def __init__(self, alpha: float | Tensor, layers: Sequence[int], gamma: float, cutoff: float) -> None:
         super().__init__(gamma - 1, cutoff)  # γ·(a − b) + b = a + (γ − 1)·(a − b)
-        self.alpha, self.score_layers = alpha, layers
+        self.alpha, self.score_layers = torch.as_tensor(alpha, dtype=torch.float32).view(-1, 1, 1, 1), layers
 
     def edit_scores(self, layer: int, scores: Tensor, image: Tensor) -> Tensor:
-        return torch.addcmul(scores, scores.abs(), image, value=self.alpha)
+        self.alpha = self.alpha.to(scores.device)
+        return torch.addcmul(scores, scores.abs(), image * self.alpha)
