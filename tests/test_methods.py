@@ -48,7 +48,9 @@ def test_calibrated_strength_falls_with_more_image_tokens_and_a_given_one_does_n
     model, inputs = tiny[0], prompt(*tiny)  # 16 image tokens
     options = {"halluguard_artifacts": calibration_for(model).updated(image_tokens={"savae": 1, "gains": 1, "pai": 1})}
     assert_matches(guarded(model, inputs, "savae", **options), reference(model, inputs, "savae", alpha=0.4))
-    assert_matches(guarded(model, inputs, "gains", **options), reference(model, inputs, "gains", values=GAINS / 4))
+    assert_matches(
+        guarded(model, inputs, "gains", **options), reference(model, inputs, "gains", values=GAINS / 2 / 16**0.1)
+    )
     halved = calibration_for(model).config.settings["pai"]["alpha"] / 2
     assert_matches(guarded(model, inputs, "pai", **options), reference(model, inputs, "pai", alpha=halved))
     assert_matches(guarded(model, inputs, hg.SAVAE(alpha=0.8), **options), reference(model, inputs, "savae"))

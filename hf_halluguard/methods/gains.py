@@ -9,6 +9,9 @@ from hf_halluguard.methods.base import BLIND, Context, Method, Processor, Streng
 from hf_halluguard.methods.request import RequestProbe
 from hf_halluguard.methods.savae import HeadBonus, taper
 
+# Gains of both signs add little attention overall. At this power, 13 tiles move the logits about as far as one does.
+_TAPER = 0.1
+
 
 @dataclass(frozen=True)
 class Gains(Method):
@@ -26,7 +29,7 @@ class Gains(Method):
         settings = self.filled(context.calibration)
         values = context.tensor("gains.values", context.shape.layers, context.shape.heads)
         gains = {layer: values[layer] for layer in context.attention_layers}
-        scale = self.scale if self.scale is not None else settings.scale * taper(context, self.name)
+        scale = self.scale if self.scale is not None else settings.scale * taper(context, self.name, _TAPER)
         if settings.descriptions_only:
             return DescriptionBonus(gains, scale, RequestProbe(context, self.name))
         return HeadBonus(gains, scale)

@@ -140,11 +140,11 @@ class SinkPenaltyProcessor(SAVAEAttentionProcessor):
         self.key_weights = 1 - self.beta * (self.fixation >= self.tau)
 
 
-def taper(context: Context, method: str) -> Tensor:
+def taper(context: Context, method: str, power: float = TAPER) -> Tensor:
     """[R]: the share of a calibrated attention strength that is safe with each row's number of image tokens."""
     counts = context.image.sum(-1).clamp(min=1)
     calibrated = context.calibration.config.image_tokens.get(method, counts) if context.calibration else counts
-    return (calibrated / counts).clamp(max=1) ** TAPER
+    return (calibrated / counts).clamp(max=1) ** power
 
 
 def default_top_k(nvar: Tensor) -> int:
