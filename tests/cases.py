@@ -22,7 +22,7 @@ PROBE = torch.randn(2, LAYERS, HEADS, generator=torch.Generator().manual_seed(3)
 EVEN = torch.arange(len(IDS)) % 2 == 0
 SETTINGS = {
     "gains": {"scale": 0.5},
-    "stop": {"patience": 2.0, "reserve": 0},
+    "stop": {"patience": 2.0},
     "monitor": {},
     "savae": {"alpha": 0.8},
     "tlvs": GATE,

@@ -13,6 +13,7 @@ from cases import CHOSEN, FULL, calibration_for, guarded, prompt
 from families import photo
 
 import hf_halluguard as hg
+from hf_halluguard.runtime.products import weights_first
 
 
 def snapshot(model):
@@ -88,3 +89,13 @@ def test_a_thousand_calls_hold_no_more_than_ten(tiny):
         return len(gc.get_objects())
 
     assert -alive_after(10) + alive_after(990) < 100
+
+
+@pytest.mark.parametrize("shape", [(2, 1, 8), (0, 8), (8,)])
+def test_reordered_products_are_the_same_and_do_not_outlast_a_step(shape):
+    layer, rows, forward = torch.nn.Linear(8, 5), torch.randn(shape), torch.nn.Linear.forward
+    with weights_first(2, torch.float32, rows.device), torch.autograd.profiler.profile() as profile:
+        reordered = layer(rows)
+    assert "aten::linear" not in {event.name for event in profile.function_events}
+    assert torch.nn.Linear.forward is forward
+    torch.testing.assert_close(reordered, layer(rows))

@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ _TRIAL_TOKENS = 144  # enough to rank recipes
 _HEADROOM = 1.4  # of the patience at which the last run gives up
 _PATIENCES = np.geomspace(20, 2000, 160).round()
 _LEAST_WORDS = 62  # on average, unless plain generation is nearly that short itself
+_stop = partial(Stop, reserve=36)  # the tokens of a long sentence
 _CONTRAST = Contrast(gamma=1.0, cutoff=0.2, words_only=True)
 _RECIPES: Sequence[Sequence[Method]] = (  # each with a stop; the likeliest first
     (Gains(), _CONTRAST),
@@ -54,7 +56,7 @@ def choose_recipe(tuner: Tuner, everything: Tuner, calibration: Calibration) -> 
 def _stopped(tuner: Tuner, methods: Sequence[Method], most: float, calibration: Calibration, margin: float) -> Trial:
     """The earliest stop that keeps recall, by `margin` standard errors. A stop only cuts, so one run tries them all."""
     patiences = _PATIENCES[most >= _PATIENCES]
-    answers = tuner.describe([*methods, Stop(patience=round(most))], calibration)
+    answers = tuner.describe([*methods, _stop(patience=round(most))], calibration)
     pairs = zip(answers, tuner.samples, strict=True)
     cuts = np.stack([_cut_counts(tuner, answer, sample.present, patiences, calibration) for answer, sample in pairs], 1)
     least_words = min(_LEAST_WORDS, 0.8 * chair.summary(tuner.plain)["words"])
@@ -64,7 +66,7 @@ def _stopped(tuner: Tuner, methods: Sequence[Method], most: float, calibration: 
         return change - margin * error >= -RECALL_ALLOWED and chair.summary(counts)["words"] >= least_words
 
     index = bisect_left(range(len(cuts) - 1), True, key=lambda index: is_enough(cuts[index]))
-    return tuner.judge([*methods, Stop(patience=patiences[index])], cuts[index])
+    return tuner.judge([*methods, _stop(patience=patiences[index])], cuts[index])
 
 
 def _cut_counts(

@@ -8,16 +8,14 @@ from typing import Annotated, Any, Literal
 
 from typer import Option
 
+Dtype = Literal["auto", "bfloat16", "float16", "float32"]
 _option = partial(Option, rich_help_panel="Loading")
 
 
 @dataclass(frozen=True)
 class Loading:
     device: Annotated[str, _option(help="cpu, cuda, cuda:1, mps, or auto.")] = "auto"
-    dtype: Annotated[
-        Literal["auto", "bfloat16", "float16", "float32"],
-        _option(help="auto is the checkpoint's, and float32 on a CPU."),
-    ] = "auto"
+    dtype: Annotated[Dtype, _option(help="auto is the checkpoint's, and float32 on a CPU.")] = "auto"
     revision: Annotated[str | None, _option(help="A branch, tag or commit of the checkpoint.")] = None
     bits: Annotated[Literal["4", "8"] | None, _option(help="Quantise with bitsandbytes while loading.")] = None
     max_tiles: Annotated[int | None, _option(help="The most tiles that a photo is split into.", min=1)] = None

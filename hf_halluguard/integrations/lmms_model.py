@@ -9,6 +9,7 @@ from lmms_eval.api.model import lmms
 from lmms_eval.protocol import ChatMessages
 
 from hf_halluguard.cli import options
+from hf_halluguard.cli.loading import Dtype, Loading
 from hf_halluguard.data.photos import find_photos
 from hf_halluguard.defaults import MAX_NEW_TOKENS
 from hf_halluguard.errors import HalluGuardError
@@ -27,7 +28,7 @@ class GuardedModel(lmms):
         artifacts: str | None = None,
         batch_size: int | str = 1,
         device: str | None = None,
-        dtype: str = "auto",
+        dtype: Dtype = "auto",
         revision: str | None = None,
         max_tiles: int | None = None,
         max_pixels: int | None = None,
@@ -35,9 +36,8 @@ class GuardedModel(lmms):
     ) -> None:
         super().__init__()
         self.guard, self.artifacts, self.batch_size = options.guards([method]) or False, artifacts, int(batch_size)
-        self.responder = Responder(
-            *options.open_model(pretrained, device or "auto", dtype, revision, None, max_tiles, max_pixels)
-        )
+        loading = Loading(device or "auto", dtype, revision, max_tiles=max_tiles, max_pixels=max_pixels)
+        self.responder = Responder(*loading.open(pretrained))
         self.accelerator, self.device = Accelerator(), self.responder.model.device
         self._rank, self._world_size = self.accelerator.process_index, self.accelerator.num_processes
 

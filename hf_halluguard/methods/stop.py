@@ -21,7 +21,7 @@ NEVER = 1e9
 @dataclass(frozen=True)
 class Stop(Method):
     name = "stop"
-    defaults = {"descriptions_only": True, "reserve": 36}  # noqa: RUF012
+    defaults = {"descriptions_only": True, "reserve": 0}  # noqa: RUF012
 
     patience: Annotated[float, msgspec.Meta(ge=0, le=NEVER)] | None = None  # the higher, the longer the text
     descriptions_only: bool | None = None  # False ends any answer, whatever the prompt asks for

@@ -3,7 +3,7 @@
 import copy
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -19,6 +19,7 @@ from hf_halluguard.runtime.compat import CACHE
 from hf_halluguard.runtime.forward import Forward, Hooks, hooked
 from hf_halluguard.runtime.intercept import intercept
 from hf_halluguard.runtime.layout import Layout
+from hf_halluguard.runtime.products import weights_first
 from hf_halluguard.runtime.prompt import TOKEN_TYPES, Prompt
 
 _local = threading.local()
@@ -39,7 +40,7 @@ class GuardedCall:
         beams: int,
     ) -> None:
         self.layout, self.prompt, self.processors, self.companions = layout, prompt, processors, companions
-        self.beams, self.rows = beams, len(prompt.image)
+        self.beams, self.rows, self.dtype = beams, len(prompt.image), layout.model.dtype
         self.hooks = Hooks(processors, layout.shape.layers)
         self.stepwise = any(processor.stepwise for processor in processors)
         self.editors = [each for each in processors if type(each).edit_logits is not Processor.edit_logits]
@@ -200,7 +201,9 @@ class GuardedCall:
         positions = inputs["position_ids"]
         positions = positions.expand(*positions.shape[:-2], self.rows, 1)
         stacked["position_ids"] = torch.cat([positions, *(each.positions(positions) for each in companions)], dim=-2)
-        outputs = self._pass(1, cache=cache, riders=riders).run(run, inputs | stacked | {CACHE: cache})
+        rows = self.rows * len(cache.caches)
+        with nullcontext() if self._compiled else weights_first(rows, self.dtype, self.image.device):
+            outputs = self._pass(1, cache=cache, riders=riders).run(run, inputs | stacked | {CACHE: cache})
         outputs["logits"], *shares = outputs.logits.split(self.rows)
         outputs[CACHE] = real_cache
         for companion, logits in zip(companions, shares, strict=True):

@@ -1,0 +1,35 @@
+"""Linear layers on a few float32 rows on a CPU, where MKL takes twice as long for two rows as for one."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from hf_halluguard.runtime.intercept import intercept
+
+_FEW_ROWS = 16
+_local = threading.local()
+
+
+@contextmanager
+def weights_first(rows: int, dtype: torch.dtype, device: torch.device) -> Iterator[None]:
+    """In this thread, compute x·Wᵀ as (W·xᵀ)ᵀ where that is faster."""
+    if rows > _FEW_ROWS or dtype != torch.float32 or device.type != "cpu":
+        yield
+        return
+    with intercept(nn.Linear, "forward", _linear):
+        try:
+            _local.active = True
+            yield
+        finally:
+            _local.active = False
+
+
+def _linear(original: Callable[..., Tensor], layer: nn.Linear, input: Tensor) -> Tensor:
+    if not getattr(_local, "active", False) or type(layer.weight) is not nn.Parameter:  # quantised ones have no mm
+        return original(layer, input)
+    product = layer.weight @ input.reshape(-1, input.shape[-1]).T
+    output = product.T.contiguous().view(*input.shape[:-1], len(product))
+    return output if layer.bias is None else output + layer.bias
