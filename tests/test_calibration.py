@@ -26,6 +26,7 @@ from hf_halluguard.data.corrections import Correction
 from hf_halluguard.data.photos import Photo
 from hf_halluguard.data.vocabulary import Vocabulary
 from hf_halluguard.evaluation.benchmark import Item
+from hf_halluguard.evaluation.pope import Question
 from hf_halluguard.runtime.responder import Answer, Responder
 
 QUICK = {"prompt": "describe the image", "max_new_tokens": 12}
@@ -117,6 +118,24 @@ def test_refinement_loss_is_the_papers(tiny):
     refinement = Refinement(responder, calibration_for(model).updated({"tlvs.scales": SCALES}), hg.TLVS(**GATE))
     loss = refinement.correction_loss(VECTORS, Correction(Photo("", photo()), "describe the image", "a red dog"))
     torch.testing.assert_close(loss.detach(), expected, atol=1e-4, rtol=0)
+
+
+def test_levelling_takes_out_the_tilt_towards_yes(tiny, monkeypatch):
+    model, responder = tiny[0], Responder(*tiny)
+    monkeypatch.setattr(responder, "answer_tokens", lambda _, word: [IDS["dog" if word == "Yes" else "cat"]])
+    question, inputs = Question("", Photo("", photo()), "describe the image", True), prompt(*tiny)
+    calibration, method = calibration_for(model), hg.TLVS(**GATE)
+
+    def tilt(vectors):
+        options = {"halluguard_artifacts": calibration.updated({"tlvs.vectors": vectors}), **FULL}
+        steered, plain = (
+            hg.generate(model, **inputs, **options, halluguard=each).logits[0][0] for each in (method, False)
+        )
+        return float((steered - plain)[IDS["dog"]] - (steered - plain)[IDS["cat"]])
+
+    levelled = Refinement(responder, calibration, method).levelled(VECTORS, [question])
+    assert abs(tilt(levelled)) < abs(tilt(VECTORS)) / 4
+    assert torch.cosine_similarity(levelled, VECTORS).min() > 0.9
 
 
 def test_corrections_move_the_vectors_and_not_the_model(tiny, album, tmp_path):

@@ -35,7 +35,7 @@ def train(
     optimizer = torch.optim.AdamW([value], rate, weight_decay=0)
     starts, first_loss, diverged = range(0, len(examples), step_size), None, False
     for start in track(starts, description):
-        results = shared_map(partial(_gradient, loss, value), examples[start : start + step_size])
+        results = shared_map(partial(gradient, loss, value), examples[start : start + step_size])
         mean_loss, value.grad = (torch.stack(each).mean(0) for each in zip(*results, strict=True))
         first_loss = mean_loss if first_loss is None else first_loss
         if diverged := not (value.grad.isfinite().all() and mean_loss < first_loss + _RUNAWAY):
@@ -54,7 +54,8 @@ def train(
 
 
 @torch.enable_grad()
-def _gradient(loss: Callable[[Tensor, Example], Tensor], value: Tensor, example: Example) -> tuple[Tensor, Tensor]:
+def gradient(loss: Callable[[Tensor, Example], Tensor], value: Tensor, example: Example) -> tuple[Tensor, Tensor]:
+    """The loss, and its gradient in `value`."""
     value = value.detach().requires_grad_()
     result = loss(value, example)
     return result.detach().cpu(), torch.autograd.grad(result, value)[0]

@@ -16,7 +16,7 @@ from hf_halluguard.evaluation import chair, text, yes_no
 from hf_halluguard.evaluation.answering import Answering, texts
 from hf_halluguard.evaluation.benchmark import Item
 from hf_halluguard.evaluation.bootstrap import differences
-from hf_halluguard.evaluation.pope import Pope, build_questions
+from hf_halluguard.evaluation.pope import Pope, Question, build_questions
 from hf_halluguard.evaluation.runner import label_of
 from hf_halluguard.methods.base import Method
 from hf_halluguard.runtime.responder import Answer
@@ -27,6 +27,11 @@ _LENGTH_KEPT = 0.8  # stands in for recall where there are no labels
 _LABELLED_MEASURES = ("invented", "recall", "f1", "chair_i")
 _TEXT_MEASURES = ("words", "loops", "repeats", "specifics")
 logger = logging.getLogger("hf_halluguard")
+
+
+def yes_no_questions(samples: Sequence[Sample], pairs: int) -> list[Question]:
+    labels: dict[Any, Set[str]] = {sample.item.photo: sample.present for sample in samples if sample.present}
+    return build_questions(labels, labels, labels.values(), pairs, ["adversarial"])
 
 
 @dataclass
@@ -83,7 +88,9 @@ class Tuner:
         passed = [trial for trial in ladder if not trial.broke]
         if len(self.samples) < FEW_PHOTOS:
             passed = passed[:-1]
-        ranked = sorted(passed, key=lambda trial: trial.scores["f1"])[::-1]  # without labels, the strongest first
+        ranked = passed[::-1]  # without labels, the strongest first
+        if self.labelled:  # less than a point of F1 is noise
+            ranked.sort(key=lambda trial: (-round(trial.scores["f1"]), trial.scores["invented"]))
         return next((trial for trial in ranked if self.passes(trial, calibration)), ladder[0])
 
     def attempt(self, methods: Sequence[Method], calibration: Calibration) -> Trial:
@@ -135,8 +142,7 @@ class Tuner:
 
     @cached_property
     def _pope(self) -> Pope | None:
-        labels: dict[Any, Set[str]] = {sample.item.photo: sample.present for sample in self.samples if sample.present}
-        questions = build_questions(labels, labels, labels.values(), 1, ["adversarial"])
+        questions = yes_no_questions(self.samples, pairs=3)
         return Pope(questions) if questions else None
 
     @cached_property
