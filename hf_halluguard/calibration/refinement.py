@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,13 +12,12 @@ from torch.nn.functional import cross_entropy, normalize
 from hf_halluguard.artifacts.calibration import Calibration
 from hf_halluguard.calibration.object_loss import TRAINED_TOKENS, ObjectLoss
 from hf_halluguard.calibration.samples import Sample
-from hf_halluguard.calibration.training import gradient, train
+from hf_halluguard.calibration.training import mean_gradient, train
 from hf_halluguard.calibration.tuning import yes_no_questions
 from hf_halluguard.data.corrections import Correction
 from hf_halluguard.evaluation.pope import Question
 from hf_halluguard.methods.tlvs import TLVS, FixedSteering, margin, sensitivity
 from hf_halluguard.runtime.forcing import ForcedAnswer
-from hf_halluguard.runtime.processes import shared_map
 from hf_halluguard.runtime.responder import Chat, Responder
 
 _KL_WEIGHT, _PROXIMITY_WEIGHT, _PAPER_RATE, _PAPER_STEP = 0.05, 0.1, 5e-4, 8
@@ -53,17 +51,17 @@ class Refinement:
 
     def levelled(self, vectors: Tensor, questions: Sequence[Question]) -> Tensor:
         """Vectors that name more objects also favour "yes". One Newton step, the shortest, takes that tilt out."""
-        slopes = shared_map(partial(gradient, self.tilt, vectors), questions, "Levelling yes and no")
-        if not slopes:
+        if not questions:
             return vectors
-        tilt, slope = (torch.stack(each).mean(0) for each in zip(*slopes, strict=True))
+        tilt, slope = mean_gradient(self.tilt, vectors, questions, "Levelling yes and no")
         return normalize(vectors - tilt * slope / slope.square().sum().clamp(min=1e-12), dim=-1)
 
     def tilt(self, vectors: Tensor, question: Question) -> Tensor:
         """How much steering adds to the log-odds of yes against no."""
         yes, no = (self.responder.answer_tokens(question.text, word)[0] for word in ("Yes", "No"))
         steered, plain = self.logits(vectors, Chat(question.photo, [question.text]), [yes])
-        return (steered - plain)[0, yes] - (steered - plain)[0, no]
+        added = steered[0] - plain[0]
+        return added[yes] - added[no]
 
     def correction_loss(self, vectors: Tensor, correction: Correction) -> Tensor:
         """The paper's: NLL + β·KL(steered ‖ unsteered) + γ·proximity."""

@@ -35,8 +35,7 @@ def train(
     optimizer = torch.optim.AdamW([value], rate, weight_decay=0)
     starts, first_loss, diverged = range(0, len(examples), step_size), None, False
     for start in track(starts, description):
-        results = shared_map(partial(gradient, loss, value), examples[start : start + step_size])
-        mean_loss, value.grad = (torch.stack(each).mean(0) for each in zip(*results, strict=True))
+        mean_loss, value.grad = mean_gradient(loss, value, examples[start : start + step_size])
         first_loss = mean_loss if first_loss is None else first_loss
         if diverged := not (value.grad.isfinite().all() and mean_loss < first_loss + _RUNAWAY):
             logger.warning("%s: the loss diverged to %.3g, so the last good values are kept.", description, mean_loss)
@@ -53,9 +52,19 @@ def train(
     return result if after < before else initial, findings | {"loss_aside": [round(before, 4), round(after, 4)]}
 
 
+def mean_gradient(
+    loss: Callable[[Tensor, Example], Tensor],
+    value: Tensor,
+    examples: Sequence[Example],
+    description: str | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The mean loss, and its gradient in `value`."""
+    losses, gradients = zip(*shared_map(partial(_gradient, loss, value), examples, description), strict=True)
+    return torch.stack(losses).mean(0), torch.stack(gradients).mean(0)
+
+
 @torch.enable_grad()
-def gradient(loss: Callable[[Tensor, Example], Tensor], value: Tensor, example: Example) -> tuple[Tensor, Tensor]:
-    """The loss, and its gradient in `value`."""
+def _gradient(loss: Callable[[Tensor, Example], Tensor], value: Tensor, example: Example) -> tuple[Tensor, Tensor]:
     value = value.detach().requires_grad_()
     result = loss(value, example)
     return result.detach().cpu(), torch.autograd.grad(result, value)[0]

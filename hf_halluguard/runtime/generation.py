@@ -56,7 +56,17 @@ def guarded_generate(generate: Callable[[], Any], request: Request, guard: Guard
     methods, calibration = resolve(layout, guard, artifacts)
     beams = request["num_beams"] or 1
     rows = prompt.repeated(max(beams, request["num_return_sequences"] or 1))
-    context = context_for(layout, rows, calibration, request.end_token_ids, request["max_new_tokens"])
+    context = Context(
+        layout.shape,
+        layout.attention_layers,
+        layout.model.dtype,
+        rows.image,
+        layout.lens,
+        layout.final_norm,
+        request.end_token_ids,
+        calibration,
+        request["max_new_tokens"],
+    )
     processors = [method.start(context) for method in methods]
     if not prompt.image.any():
         return _with_traces(
@@ -70,26 +80,6 @@ def guarded_generate(generate: Callable[[], Any], request: Request, guard: Guard
     with call.following():
         output = generate()
     return _with_traces(output, list(zip(processors, call.traces, strict=True)), prompt, request)
-
-
-def context_for(
-    layout: Layout,
-    prompt: Prompt,
-    calibration: Calibration | None,
-    ends: Sequence[int] = (),
-    max_new_tokens: int | None = None,
-) -> Context:
-    return Context(
-        layout.shape,
-        layout.attention_layers,
-        layout.model.dtype,
-        prompt.image,
-        layout.lens,
-        layout.final_norm,
-        ends,
-        calibration,
-        max_new_tokens,
-    )
 
 
 def marker_ids(layout: Layout, calibration: Calibration | None) -> list[int]:
