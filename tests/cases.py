@@ -4,7 +4,7 @@ import json
 import random
 
 import torch
-from families import HEADS, IDS, IMAGE, LAYERS, MARKERS, NEVER_SAID, VIDEO, WIDTH, photo
+from families import HEADS, IDS, IMAGE, LAYERS, MARKERS, NEVER_SAID, VIDEO, WIDTH, WORDS, photo
 from reference import Reference
 
 import hf_halluguard as hg
@@ -20,7 +20,16 @@ GATE = {"lambda_min": 0.2, "lambda_max": 2.0, "ema": 0.4, "cap": 1.4, "temperatu
 GAINS = torch.randn(LAYERS, HEADS, generator=torch.Generator().manual_seed(2))
 PROBE = torch.randn(2, LAYERS, HEADS, generator=torch.Generator().manual_seed(3)) / 4
 EVEN = torch.arange(len(IDS)) % 2 == 0
+YES = torch.tensor([0.0] * WIDTH + [1.0])  # a probe that takes every prompt for a request for a description
+VERIFIER = {
+    "survey": [IDS[word] for word in ("there", "is", ",", "the")],
+    "cue": [IDS[word] for word in ("there", "is")],
+    "checkable": list(range(12, len(WORDS))),
+    "weights": 4 * torch.randn(WIDTH + 1, generator=torch.Generator().manual_seed(4)),
+}
 SETTINGS = {
+    "steer": {"strength": 0.7},
+    "verify": {"strength": 1.5, "words": 16, "cutoff": 0.1},
     "gains": {"scale": 0.5},
     "stop": {"patience": 2.0},
     "monitor": {},
@@ -37,10 +46,13 @@ RULES = {
     "savae": {"alpha": 0.8, "heads": CHOSEN},
     "tlvs": GATE | {"mu": 0.1, "sigma": 0.3, "vectors": VECTORS * SCALES},
     "devils": {"alpha": 0.7, "heads": [(layer, head) for layer in range(3) for head in range(HEADS)]},
+    "steer": {"strength": 0.7, "vectors": VECTORS * SCALES},
+    "verify": SETTINGS["verify"] | VERIFIER,
     "gains": {"values": GAINS * 0.5},
     "monitor": {"heads": PROBE, "position": 0.3, "bias": -0.5, "content": EVEN},
     "pai": SETTINGS["pai"] | {"layers": (1, 2, 3)},
 }
+AUTO_PARTS = ["gains", "steer", "verify", "monitor"]
 STEPS = 6
 FULL = {"max_new_tokens": STEPS, "return_dict_in_generate": True, "output_logits": True}
 
@@ -48,10 +60,12 @@ FULL = {"max_new_tokens": STEPS, "return_dict_in_generate": True, "output_logits
 def calibration_for(model):
     tensors = {
         "gains.values": GAINS,
-        "gains.probe": torch.tensor([0.0] * WIDTH + [1.0]),
+        "steer.vectors": VECTORS * SCALES,
+        **{f"{name}.probe": YES.clone() for name in ("gains", "steer", "verify", "stop")},
+        **{f"verify.{name}": torch.as_tensor(VERIFIER[name]) for name in ("survey", "cue", "weights")},
+        "verify.words": torch.isin(torch.arange(len(IDS)), torch.tensor(VERIFIER["checkable"])),
         "contrast.words": EVEN,
         "stop.breaks": torch.ones(3, len(IDS), dtype=torch.bool),
-        "stop.probe": torch.tensor([0.0] * WIDTH + [1.0]),
         "monitor.heads": PROBE[:, Layout.of(model).attention_layers].flatten(1),
         "monitor.position_and_bias": torch.tensor([0.3, -0.5]),
         "monitor.content_words": EVEN,

@@ -278,7 +278,11 @@ FAMILIES = {
     "LFM2-VL": lfm2_vl,
     "InstructBLIP": instructblip,
 }
-REFUSED = {("InstructBLIP", "vcd")}
+REFUSED = {
+    ("InstructBLIP", "vcd"): "pixel_values",
+    ("Qwen3.5", "verify"): "every layer",
+    ("LFM2-VL", "verify"): "every layer",
+}
 
 
 def build(family="LLaVA-1.5", seed=0):

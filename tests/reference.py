@@ -50,6 +50,7 @@ class Reference:
         if rules.get("savae", {}).get("beta"):
             lens = torch.stack([self.model.lm_head(state).argmax(-1) for state in states])
             self.sinks = torch.isin(lens, rules["savae"]["sink_vocabulary"]).sum(0) >= rules["savae"]["tau"]
+        self.fits = self.verified(rules["verify"]) if "verify" in rules else {}
         smoothed = rules["tlvs"]["lambda_min"] if "tlvs" in rules else 0.0
         smoothed, strength = self.gate(logits, blind, smoothed)
         strengths = [strength]
@@ -66,6 +67,19 @@ class Reference:
             }
             smoothed, strength = self.gate(logits, blind, smoothed)
             strengths.append(strength)
+
+    def verified(self, rule):
+        """Each word in a whole pass of its own."""
+        survey, cue = rule["survey"], rule["cue"]
+        wanted = sum(
+            self.run(self.model, self.continued(self.inputs, survey[:end]))[0][rule["checkable"]].softmax(-1)
+            for end in range(len(cue), len(survey) + 1)
+        )
+        fits = dict.fromkeys(rule["checkable"], 0.0)
+        for _, word in sorted(zip(wanted.tolist(), rule["checkable"], strict=True))[-rule["words"] :]:
+            state = self.run(self.model, self.continued(self.inputs, [*cue, word]))[1][1][-1]
+            fits[word] = float(state @ rule["weights"][:-1] / state.norm() + rule["weights"][-1])
+        return fits
 
     def risk(self, tokens):
         rule = self.rules["monitor"]
@@ -110,6 +124,14 @@ class Reference:
         if rule := rules.get("pai"):
             blind = blind.log_softmax(-1)
             return (rule["gamma"] * (seeing - blind) + blind).masked_fill(~plausible, -math.inf)
+        if rule := rules.get("verify"):
+            scores = {token: float(logits[token]) for token in logits.topk(20).indices.tolist() if plausible[token]}
+            for token in scores.keys() & self.fits.keys():
+                scores[token] += rule["strength"] * min(self.fits[token] - 0.5, 0 if token in tokens else 3)
+            shift, logits = logits.max() - max(scores.values()), logits.clone()
+            for token, score in scores.items():
+                logits[token] = score + shift
+            return logits
         if rule := rules.get("stop"):  # every token ends a sentence, from the second on
             count = len(tokens)
             self.sensitivities[count] = float(self.divergence(logits, blind))
@@ -173,6 +195,8 @@ class Reference:
             for index, layer in enumerate(self.layers):
                 if "tlvs" in self.rules and 0 < index < len(self.layers) - 1:
                     stack.enter_context(layer.register_forward_hook(self.steering(index, strengths)))
+                if "steer" in self.rules and 0 < index < len(self.layers) - 1:
+                    stack.enter_context(layer.register_forward_hook(self.shifting(index)))
                 if self.directions:
                     mlp = getattr(layer, "mlp", None) or layer.feed_forward
                     stack.enter_context(mlp.register_forward_hook(self.turning(index)))
@@ -182,6 +206,12 @@ class Reference:
         def hook(_, __, output):
             for step, strength in enumerate(strengths):
                 output[0, self.last + step] += strength * self.rules["tlvs"]["vectors"][layer]
+
+        return hook
+
+    def shifting(self, layer):
+        def hook(_, __, output):
+            output[0, self.last :] += self.rules["steer"]["strength"] * self.rules["steer"]["vectors"][layer]
 
         return hook
 

@@ -8,6 +8,7 @@ import torch
 import transformers as tf
 from accelerate import cpu_offload
 from cases import (
+    AUTO_PARTS,
     CHOSEN,
     FULL,
     STEPS,
@@ -30,6 +31,7 @@ from hf_halluguard.runtime.compat import CACHE
 from hf_halluguard.runtime.responder import Responder
 
 BOTH = ["savae", "tlvs"]
+both_kinds = pytest.mark.parametrize("guard", [BOTH, AUTO_PARTS], ids=str)  # with a blind pass, and with an aside
 
 
 def assert_same(output, expected, row=0, atol=2e-4):
@@ -53,25 +55,28 @@ def message(role, *parts):
     ],
     ids=str,
 )
-def test_options_change_nothing(tiny, options):
+@both_kinds
+def test_options_change_nothing(tiny, options, guard):
     inputs = prompt(*tiny)
-    assert_matches(guarded(tiny[0], inputs, BOTH, **options), reference(tiny[0], inputs, *BOTH))
+    assert_matches(guarded(tiny[0], inputs, guard, **options), reference(tiny[0], inputs, *guard))
 
 
 @pytest.mark.parametrize("size", [5, 21])
-def test_chunked_prefill(tiny, size):
+@both_kinds
+def test_chunked_prefill(tiny, size, guard):
     model, inputs = tiny[0].eval(), prompt(*tiny)
     del inputs["pixel_values"]  # transformers itself cannot chunk a prompt with its pixels
-    assert_matches(guarded(model, inputs, BOTH, prefill_chunk_size=size), reference(model, inputs, *BOTH))
+    assert_matches(guarded(model, inputs, guard, prefill_chunk_size=size), reference(model, inputs, *guard))
 
 
 @pytest.mark.parametrize("attention", ["eager", "sdpa", "flex_attention"])
-def test_attention_kernels(tiny, attention):
+@both_kinds
+def test_attention_kernels(tiny, attention, guard):
     model, inputs = tiny[0], prompt(*tiny)
-    expected = reference(model, inputs, *BOTH)
+    expected = reference(model, inputs, *guard)
     model.get_decoder().set_attn_implementation(attention)
     with torch.compiler.set_stance("force_eager"):
-        assert_matches(guarded(model, inputs, BOTH), expected)
+        assert_matches(guarded(model, inputs, guard), expected)
 
 
 @pytest.mark.parametrize("attention", ["eager", "sdpa"])
@@ -118,6 +123,11 @@ def test_risk_follows_beams(tiny):
         )
 
 
+def test_verify_beside_a_rehearsal(tiny):
+    inputs = prompt(*tiny)
+    assert_matches(guarded(tiny[0], inputs, ["tlvs", "verify"]), reference(tiny[0], inputs, "tlvs", "verify"))
+
+
 def test_streamer(tiny):
     model, processor = tiny
     inputs, streamer = prompt(*tiny), tf.TextIteratorStreamer(processor.tokenizer, skip_prompt=True)
@@ -143,7 +153,7 @@ def test_the_blind_pass_stays_out_of_the_outputs(tiny):
 rows = st.tuples(st.lists(st.sampled_from(WORDS[10:]), min_size=1, max_size=9), st.none() | st.integers(0, 9))
 
 
-@given(st.lists(rows, min_size=2, max_size=4), st.sampled_from([BOTH, "auto", "pai", "vista", "stop"]))
+@given(st.lists(rows, min_size=2, max_size=4), st.sampled_from([BOTH, AUTO_PARTS, "auto", "pai", "vista", "stop"]))
 def test_padded_batch_equals_its_rows_alone(batch, guard):
     model, processor = build("Idefics3")
     texts, photos = (
@@ -175,7 +185,7 @@ def test_video(family):
     assert_differs(output, model.generate(**inputs, **FULL))
 
 
-@pytest.mark.parametrize("guard", [BOTH, "auto"])
+@pytest.mark.parametrize("guard", [BOTH, AUTO_PARTS, "auto"])
 def test_chat_passes_its_cache_back_with_a_new_image(tiny, guard):
     model, processor = tiny
     first, second = prompt(*tiny), prompt(model, processor, ["what is there"], [photo(5)])
@@ -189,7 +199,8 @@ def test_chat_passes_its_cache_back_with_a_new_image(tiny, guard):
     assert_same(resumed, afresh)
 
 
-def test_embeddings_with_an_image_mask():
+@both_kinds
+def test_embeddings_with_an_image_mask(guard):
     """As MiniGPT-4 and Shikra call their language models."""
     torch.manual_seed(0)
     model = tf.LlamaForCausalLM(tf.LlamaConfig(**TEXT)).eval()
@@ -199,9 +210,9 @@ def test_embeddings_with_an_image_mask():
         guarded(model, embedded, BOTH)
     with pytest.raises(HalluGuardError, match="text-only"):
         guarded(model, {"input_ids": ids}, BOTH)
-    output = guarded(model, embedded, BOTH, halluguard_image_mask=ids == IMAGE, suppress_tokens=[2])
+    output = guarded(model, embedded, guard, halluguard_image_mask=ids == IMAGE, suppress_tokens=[2])
     hg.set_layout(model, image_token_ids=[IMAGE])
-    assert_same(output, guarded(model, {"input_ids": ids}, BOTH, suppress_tokens=[2]))
+    assert_same(output, guarded(model, {"input_ids": ids}, guard, suppress_tokens=[2]))
     assert_differs(output, model.generate(ids, **FULL))
 
 
@@ -223,10 +234,11 @@ def test_peft_adapter(tiny):
     assert_matches(guarded(adapted, inputs, BOTH), reference(copy.deepcopy(adapted).merge_and_unload(), inputs, *BOTH))
 
 
-def test_offloaded_weights(tiny):
+@both_kinds
+def test_offloaded_weights(tiny, guard):
     model, inputs = tiny[0], prompt(*tiny)
-    expected = reference(model, inputs, *BOTH)
-    assert_matches(guarded(cpu_offload(model, torch.device("cpu")), inputs, BOTH), expected)
+    expected = reference(model, inputs, *guard)
+    assert_matches(guarded(cpu_offload(model, torch.device("cpu")), inputs, guard), expected)
 
 
 def test_quantised_linear_layers(tiny):
@@ -270,7 +282,7 @@ def test_speculation(tiny, option):
         guarded(model, inputs, "tlvs", **options)
 
 
-@pytest.mark.parametrize("guard", ["savae", BOTH, "auto"], ids=str)
+@pytest.mark.parametrize("guard", ["savae", BOTH, AUTO_PARTS, "auto"], ids=str)
 def test_static_cache_compiles_to_one_graph(tiny, guard):
     model, graphs = tiny[0], []
 
@@ -290,7 +302,7 @@ def test_static_cache_compiles_to_one_graph(tiny, guard):
     assert len(graphs) == 1
 
 
-@pytest.mark.parametrize("guard", [BOTH, ["auto", "stop"], "pai"], ids=str)
+@pytest.mark.parametrize("guard", [BOTH, [*AUTO_PARTS, hg.Stop(adaptive=False)], ["auto", "stop"], "pai"], ids=str)
 def test_a_step_adds_no_host_sync(tiny, guard):
     def syncs_a_step(value):
         counts = []

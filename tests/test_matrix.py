@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from cases import CHOSEN, FULL, STEPS, assert_differs, assert_matches, distribution, guarded, prompt, reference
+from cases import AUTO_PARTS, CHOSEN, FULL, STEPS, assert_differs, assert_matches, distribution, guarded, prompt, reference
 from families import FAMILIES, HEADS, IDS, REFUSED, build, photo
 
 import hf_halluguard as hg
@@ -20,7 +20,7 @@ def test_equals_the_reference_and_differs_from_plain(family, method):
     model, processor = build(family)
     inputs = prompt(model, processor)
     if (family, method) in REFUSED:
-        with pytest.raises(HalluGuardError, match="pixel_values"):
+        with pytest.raises(HalluGuardError, match=REFUSED[family, method]):
             guarded(model, inputs, method)
         return
     output = guarded(model, inputs, method)
@@ -29,7 +29,7 @@ def test_equals_the_reference_and_differs_from_plain(family, method):
     if method == "monitor":
         assert torch.equal(torch.stack(output.logits), torch.stack(plain.logits))
     else:
-        assert_differs(output, plain, -1 if method == "stop" else 0)
+        assert_differs(output, plain, slice(None) if method in ("stop", "verify") else 0)
 
 
 @every_family
@@ -61,6 +61,19 @@ def test_beams_carry_their_own_state(family):
         torch.testing.assert_close(output.sequences_scores[row], score, atol=1e-3, rtol=0)
         torch.testing.assert_close(output.halluguard.strength[row], steps["strength"], atol=1e-3, rtol=0)
         torch.testing.assert_close(output.halluguard.sensitivity[row], steps["sensitivity"], atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("family", [family for family in FAMILIES if (family, "verify") not in REFUSED])
+def test_verify_in_a_padded_batch_with_beams(family):
+    model, processor = build(family)
+    texts, photos = ["what is there in the photo please", "describe"], [photo(0), photo(1, (16, 32))]
+    options = {"num_beams": 2, "output_scores": True}
+    output = guarded(model, prompt(model, processor, texts, photos), "verify", **options)
+    for row, tokens in enumerate(output.sequences[:, -STEPS:]):
+        alone = prompt(model, processor, [texts[row]], [photos[row]])
+        logits = reference(model, alone, "verify").score(tokens.tolist())["logits"]
+        score = logits.log_softmax(-1).gather(1, tokens[:, None]).mean()
+        torch.testing.assert_close(output.sequences_scores[row], score, atol=1e-3, rtol=0)
 
 
 @every_family
@@ -95,3 +108,6 @@ def test_static_cache(family):
     inputs = prompt(model, processor)
     output = guarded(model, inputs, ["savae", "tlvs"], cache_implementation="static")
     assert_matches(output, reference(model, inputs, "savae", "tlvs"))
+    if (family, "verify") not in REFUSED:
+        output = guarded(model, inputs, AUTO_PARTS, cache_implementation="static")
+        assert_matches(output, reference(model, inputs, *AUTO_PARTS))

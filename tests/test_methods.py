@@ -5,12 +5,14 @@ import math
 import pytest
 import torch
 from cases import (
+    AUTO_PARTS,
     CHOSEN,
     EVEN,
     FULL,
     GAINS,
     SCALES,
     VECTORS,
+    YES,
     assert_differs,
     assert_matches,
     calibration_for,
@@ -18,7 +20,7 @@ from cases import (
     prompt,
     reference,
 )
-from families import IDS, WIDTH
+from families import IDS, photo
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -116,7 +118,7 @@ def test_patience_spent_is_the_length_over_the_last_sentence(steps):
 def test_stop_ends_descriptions_alone_and_yields_to_a_minimum(tiny):
     model, inputs = tiny[0], prompt(*tiny)
     model.generation_config.suppress_tokens.remove(2)
-    other_request = calibration_for(model).updated({"stop.probe": torch.tensor([0.0] * WIDTH + [-1.0])})
+    other_request = calibration_for(model).updated({"stop.probe": -YES})
 
     def length(guard=hg.Stop(patience=0), **options):  # noqa: B008
         return len(guarded(model, inputs, guard, **options).logits)
@@ -129,13 +131,32 @@ def test_stop_ends_descriptions_alone_and_yields_to_a_minimum(tiny):
     assert length(hg.Stop(patience=1e9, reserve=5)) == 3
 
 
-def test_gains_leave_other_requests_alone(tiny):
+def test_a_stop_that_is_not_adaptive_counts_tokens(tiny):
     model, inputs = tiny[0], prompt(*tiny)
-    options = {"halluguard_artifacts": calibration_for(model).updated({"gains.probe": -torch.eye(WIDTH + 1)[-1]})}
-    assert_matches(guarded(model, inputs, "gains", **options), reference(model, inputs))
-    assert_matches(
-        guarded(model, inputs, hg.Gains(descriptions_only=False), **options), reference(model, inputs, "gains")
-    )
+    model.generation_config.suppress_tokens.remove(2)
+    outputs = [guarded(model, inputs, hg.Stop(patience=count, adaptive=False)) for count in (2, 3)]
+    assert [len(output.logits) for output in outputs] == [4, 5]
+    assert outputs[0].halluguard.sensitivity is None
+
+
+@pytest.mark.parametrize("kind", [hg.Gains, hg.Steer, hg.Verify])
+def test_other_requests_are_left_alone(tiny, kind):
+    model, inputs = tiny[0], prompt(*tiny)
+    options = {"halluguard_artifacts": calibration_for(model).updated({f"{kind.name}.probe": -YES})}
+    output, plain = guarded(model, inputs, kind(), **options), model.generate(**inputs, **FULL)
+    assert torch.equal(torch.stack(output.logits), torch.stack(plain.logits))
+    assert_matches(guarded(model, inputs, kind(descriptions_only=False), **options), reference(model, inputs, kind.name))
+
+
+def test_each_row_of_a_batch_is_probed_for_itself(tiny):
+    model, texts = tiny[0], ["describe the image", "what is there"]
+    first, second = (reference(model, prompt(*tiny, [text])) for text in texts)
+    states = [each.run(each.model, each.blind_inputs([]))[1][2][-1] for each in (first, second)]
+    probe = torch.cat([states[0] / states[0].norm() - states[1] / states[1].norm(), torch.zeros(1)])
+    calibration = calibration_for(model).updated({f"{name}.probe": probe for name in AUTO_PARTS[:3]})
+    output = guarded(model, prompt(*tiny, texts, [photo()] * 2), AUTO_PARTS[:3], halluguard_artifacts=calibration)
+    assert_matches(output, reference(model, first.inputs, *AUTO_PARTS[:3]))
+    assert_matches(output, second, row=1)
 
 
 def test_flagged_spans_are_places_in_the_text(tiny):

@@ -17,7 +17,8 @@ from hf_halluguard.cli.options import DEFAULT_MODEL
 from hf_halluguard.data.photos import Photo
 from hf_halluguard.data.vocabulary import Vocabulary
 from hf_halluguard.defaults import DETECTOR
-from hf_halluguard.runtime.forcing import blind_state
+from hf_halluguard.runtime.blind import blind_state
+from hf_halluguard.runtime.prompt import Prompt
 from hf_halluguard.runtime.guards import calibration_for
 from hf_halluguard.runtime.loading import load
 from hf_halluguard.runtime.responder import Chat, Responder
@@ -80,7 +81,8 @@ def test_stop_strings(smol):
 )
 def test_only_descriptions_are_ended_early(smol, prompt, describes):
     calibration = calibration_for(smol.layout)
-    state = blind_state(smol.layout, smol.inputs([CAT()], [[prompt]]), calibration.config.marker_ids, 20)[0]
+    inputs = Prompt.read(smol.layout, smol.inputs([CAT()], [[prompt]]))
+    state = blind_state(smol.layout, inputs, calibration.config.marker_ids, 20)[0]
     probe = calibration.tensor("stop.probe")
     assert bool(state / state.norm() @ probe[:-1] + probe[-1] > 0) is describes
 

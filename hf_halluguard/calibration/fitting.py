@@ -22,20 +22,23 @@ from hf_halluguard.calibration.requests import fit_request_probe
 from hf_halluguard.calibration.risk import LEAST_MENTIONS, can_fit_risk, fit_risk
 from hf_halluguard.calibration.samples import Sample
 from hf_halluguard.calibration.tuning import Tuner
+from hf_halluguard.calibration.verifier import fit_verifier
 from hf_halluguard.data.corrections import Correction
 from hf_halluguard.errors import HalluGuardError
 from hf_halluguard.evaluation.runner import label_of
 from hf_halluguard.methods import AUTO, NAMES, known_name, method_class
 from hf_halluguard.methods.gains import Gains
 from hf_halluguard.methods.monitor import Monitor
+from hf_halluguard.methods.steer import Steer
 from hf_halluguard.methods.stop import NEVER, Stop
 from hf_halluguard.methods.tlvs import TLVS
+from hf_halluguard.methods.verify import Verify
 from hf_halluguard.runtime.processes import shared_map
 from hf_halluguard.runtime.responder import Responder
 
 LEAST_TRAINING_PHOTOS = 32
 _RECORDED_PHOTOS = 64  # heads and directions have settled long before
-_PARTS_OF_AUTO = ("gains", "monitor")
+_PARTS_OF_AUTO = ("gains", "steer", "verify", "monitor")
 logger = logging.getLogger("hf_halluguard")
 
 
@@ -75,7 +78,12 @@ class Fitting:
         self._add(calibrated_on={name: self.source | findings})
 
     def _obstacle(self, name: str) -> str | None:
-        if name == Gains.name and not self.training:
+        layout = self.responder.layout
+        if name == Verify.name and len(layout.attention_layers) < layout.shape.layers:
+            return "it needs attention in every layer"
+        if name == Verify.name and len(self.samples) < LEAST_TRAINING_PHOTOS:
+            return f"it needs {LEAST_TRAINING_PHOTOS} photos"
+        if name in (Gains.name, Steer.name) and not self.training:
             return f"it needs {LEAST_TRAINING_PHOTOS} labelled photos beside the tuning photos"
         if name == Monitor.name and not can_fit_risk(self.samples):
             return f"it needs labelled photos whose descriptions name {LEAST_MENTIONS} true and as many false objects"
@@ -93,11 +101,10 @@ class Fitting:
         self._add(fit_directions(self.records, absolute=is_paper))
         method = TLVS.published(self.responder.layout.shape) if is_paper else TLVS.as_trained()
         self.calibration = method.stored_in(self.calibration)
-        refinement = Refinement(self.responder, self.calibration, method)
         if self.corrections:
-            vectors, findings = refinement.on_corrections(self.corrections)
+            vectors, findings = Refinement(self.responder, self.calibration, method).on_corrections(self.corrections)
         elif self.training and not is_paper:
-            vectors, findings = refinement.on_labels(self.training, self.object_loss)
+            vectors, findings = self.label_vectors
         else:
             logger.info("Without corrections or enough labelled photos, tlvs keeps its unrefined directions.")
             vectors = self.calibration.tensor("tlvs.directions")
@@ -109,6 +116,20 @@ class Fitting:
             self.responder, self.training, self.calibration.tensor("savae.heads"), self.object_loss
         )
         self._add({"gains.values": gains, "gains.probe": self.request_probe}, settings={Gains.name: {"scale": 1.0}})
+        return findings
+
+    def _fit_steer(self) -> dict[str, Any]:
+        vectors, findings = self.label_vectors
+        scaled = vectors * fit_directions(self.records, absolute=False)["tlvs.scales"]
+        self._add({"steer.vectors": scaled, "steer.probe": self.request_probe}, settings={Steer.name: {}})
+        return findings
+
+    def _fit_verify(self) -> dict[str, Any]:
+        checkable = token_kinds.content_words(self.pieces) & token_kinds.common_words(self.pieces)
+        tensors, findings = fit_verifier(
+            self.responder, self.training or self.samples, checkable, self.object_loss.categories
+        )
+        self._add(tensors | {"verify.probe": self.request_probe}, settings={Verify.name: {}})
         return findings
 
     def _fit_monitor(self) -> dict[str, Any]:
@@ -161,6 +182,12 @@ class Fitting:
     def records(self) -> list[Record]:
         one = partial(record, self.responder, marker_ids=self.calibration.config.marker_ids)
         return shared_map(one, self.samples[:_RECORDED_PHOTOS], "Recording")
+
+    @cached_property
+    def label_vectors(self) -> tuple[Tensor, dict[str, Any]]:
+        """Steering vectors refined on the labels, which tlvs and steer share."""
+        unrefined = self.calibration.updated(fit_directions(self.records, absolute=False))
+        return Refinement(self.responder, unrefined, TLVS.as_trained()).on_labels(self.training, self.object_loss)
 
     @cached_property
     def image_tokens(self) -> int:

@@ -1,4 +1,4 @@
-"""What "auto" stands for: the attention edit, contrast and stopping point that invent least at plain recall."""
+"""What "auto" stands for: the methods and the stopping point that invent least at plain recall."""
 
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -16,18 +16,20 @@ from hf_halluguard.methods.base import Method
 from hf_halluguard.methods.contrast import Contrast
 from hf_halluguard.methods.gains import Gains
 from hf_halluguard.methods.savae import SAVAE
-from hf_halluguard.methods.stop import NEVER, Stop, patience_spent
+from hf_halluguard.methods.steer import Steer
+from hf_halluguard.methods.stop import NEVER, Stop, sentence_starts
+from hf_halluguard.methods.verify import Verify
 from hf_halluguard.runtime.responder import Answer
 
 _TRIAL_TOKENS = 144  # enough to rank recipes
-_HEADROOM = 1.4  # of the patience at which the last run gives up
-_PATIENCES = np.geomspace(20, 2000, 160).round()
+_HEADROOM = 1.4  # of the length at which the last run gives up
 _LEAST_WORDS = 62  # on average, unless plain generation is nearly that short itself
-_stop = partial(Stop, reserve=36)  # the tokens of a long sentence
+_stop = partial(Stop, adaptive=False, reserve=36)  # the tokens of a long sentence
 _CONTRAST = Contrast(gamma=1.0, cutoff=0.2, words_only=True)
 _RECIPES: Sequence[Sequence[Method]] = (  # each with a stop; the likeliest first
-    (Gains(), _CONTRAST),
-    (Gains(),),
+    (Gains(), Steer(), Verify()),
+    (Gains(), Steer(), _CONTRAST),
+    (SAVAE(), Verify()),
     (SAVAE(), _CONTRAST),
     (SAVAE(),),
 )
@@ -35,11 +37,11 @@ _RECIPES: Sequence[Sequence[Method]] = (  # each with a stop; the likeliest firs
 
 def choose_recipe(tuner: Tuner, everything: Tuner, calibration: Calibration) -> tuple[list[Method], dict[str, Any]]:
     """Recipes are compared on the tuning photos. The winner's stop is then placed on all, for a closer estimate."""
+    calibrated = calibration.config.settings.keys()
     if not tuner.labelled or len(tuner.samples) < FEW_PHOTOS:  # no way to know what stopping early would lose
-        methods = [SAVAE(), replace(_CONTRAST, gamma=0.5)]
+        methods = [SAVAE(), Verify() if Verify.name in calibrated else replace(_CONTRAST, gamma=0.5)]
         trial = tuner.attempt(methods, calibration)
         return methods if tuner.passes(trial, calibration) else [SAVAE()], tuner.findings([trial])
-    calibrated = calibration.config.settings.keys()
     candidates = [each for each in _RECIPES if {method.name for method in each} <= calibrated][: tuner.most_trials]
     short = replace(tuner, max_new_tokens=min(_TRIAL_TOKENS, tuner.max_new_tokens))
     trials = [_stopped(short, methods, NEVER, calibration, margin=0) for methods in candidates]
@@ -55,7 +57,7 @@ def choose_recipe(tuner: Tuner, everything: Tuner, calibration: Calibration) -> 
 
 def _stopped(tuner: Tuner, methods: Sequence[Method], most: float, calibration: Calibration, margin: float) -> Trial:
     """The earliest stop that keeps recall, by `margin` standard errors. A stop only cuts, so one run tries them all."""
-    patiences = _PATIENCES[most >= _PATIENCES]
+    patiences = np.arange(min(round(most), tuner.max_new_tokens) + 1)
     answers = tuner.describe([*methods, _stop(patience=round(most))], calibration)
     pairs = zip(answers, tuner.samples, strict=True)
     cuts = np.stack([_cut_counts(tuner, answer, sample.present, patiences, calibration) for answer, sample in pairs], 1)
@@ -73,8 +75,8 @@ def _cut_counts(
     tuner: Tuner, answer: Answer, present: Any, patiences: np.ndarray, calibration: Calibration
 ) -> np.ndarray:
     """[patiences, C]."""
-    sensitivities, breaks = torch.tensor([answer.traces["sensitivity"]]), calibration.tensor("stop.breaks")
-    spent = np.append(patience_spent(torch.tensor([answer.tokens]), sensitivities, breaks)[0], np.inf)
+    opens = sentence_starts(torch.tensor([answer.tokens]), calibration.tensor("stop.breaks"))[0]
+    spent = np.append(opens * torch.arange(len(opens)), np.inf)
     lengths, places = np.unique((spent > patiences[:, None]).argmax(1), return_inverse=True)
     decode = tuner.answering.responder.tokenizer.decode
     texts = [decode(answer.tokens[:length], skip_special_tokens=True).strip() for length in lengths]

@@ -10,7 +10,8 @@ from torch.nn.functional import normalize
 
 from hf_halluguard.calibration.probes import fit_probe
 from hf_halluguard.methods.request import probed_layer
-from hf_halluguard.runtime.forcing import blind_state
+from hf_halluguard.runtime.blind import blind_state
+from hf_halluguard.runtime.prompt import Prompt
 from hf_halluguard.runtime.responder import Responder
 
 # One conversation on each line, with | between its turns: + asks for a description and no more, and - does not.
@@ -21,6 +22,6 @@ _RIDGE = 10.0
 def fit_request_probe(responder: Responder, prompt: str, marker_ids: Sequence[int]) -> Tensor:
     lines = [*_REQUESTS.read_text(encoding="utf-8").splitlines(), f"+ {prompt}"]
     photo, layer = Image.new("RGB", (224, 224), "grey"), probed_layer(responder.layout.shape.layers)
-    prompts = (responder.inputs([photo], [line[2:].split(" | ")]) for line in lines)
-    states = torch.cat([blind_state(responder.layout, inputs, marker_ids, layer) for inputs in prompts])
+    prompts = (Prompt.read(responder.layout, responder.inputs([photo], [line[2:].split(" | ")])) for line in lines)
+    states = torch.cat([blind_state(responder.layout, each, marker_ids, layer) for each in prompts])
     return fit_probe(normalize(states.float(), dim=-1), torch.tensor([line[0] == "+" for line in lines]), _RIDGE)

@@ -13,6 +13,8 @@ METHODS = {
     "savae": "SAVAE",
     "tlvs": "TLVS",
     "gains": "Gains",
+    "steer": "Steer",
+    "verify": "Verify",
     "contrast": "Contrast",
     "stop": "Stop",
     "monitor": "Monitor",

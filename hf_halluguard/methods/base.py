@@ -8,7 +8,7 @@ import dataclasses
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Annotated, Any, ClassVar, Self, get_type_hints
+from typing import Annotated, Any, ClassVar, Protocol, Self, get_type_hints
 
 import msgspec
 import torch
@@ -42,6 +42,7 @@ class Context:
     image: Tensor  # [R, P], true on image tokens
     lens: Callable[[Tensor], Tensor]  # the output head: [..., D] -> [..., V]
     final_norm: Callable[[Tensor], Tensor]
+    blind_state: Callable[[int], Tensor]  # a layer's output [R, D] at the blind prompt's last token
     end_token_ids: Sequence[int]
     calibration: Calibration | None
     max_new_tokens: int | None = None
@@ -73,6 +74,16 @@ class Choice:
     companions: Mapping[CompanionKind, Tensor]  # [R, V] each
 
 
+class Aside(Protocol):
+    """The unguarded model on each of the B prompts, continued by the tokens `cue` [T]."""
+
+    def logits(self, cue: Tensor) -> Tensor:
+        """[B, T, V]."""
+
+    def states(self, cue: Tensor, words: Tensor, layer: int) -> Tensor:
+        """[B, N, D]: the layer's output at each of the tokens `words` [B, N], as if it alone followed the cue."""
+
+
 class Processor:
     """One call's run of a method. Override what the method needs: the runtime skips the rest."""
 
@@ -82,6 +93,7 @@ class Processor:
     mlp_layers: Collection[int] = ()  # where `edit_mlp` runs
     companion: CompanionKind | None = None
     reads_prompt = False  # whether `read_prompt` runs
+    reads_aside = False  # whether `read_aside` runs
     rehearses = False  # whether the prompt's last token runs twice, the first time only for `rehearse`
     traces: Collection[str] = ()  # the keys that `read_choice` returns
     key_weights: Tensor | None = None  # [R, P]: scales the `image` that `edit_scores` gets
@@ -112,6 +124,9 @@ class Processor:
 
     def read_companion(self, layer: int, hidden: Tensor) -> None:
         """A layer's output [R, D] at the last token of the companion's prompt."""
+
+    def read_aside(self, aside: Aside) -> None:
+        """Ask the model more about the prompt, before the first token is chosen."""
 
     def rehearse(self, choice: Choice) -> None:
         """A first look at the prompt's last token, so that the first generated token can be guarded too."""

@@ -1,23 +1,19 @@
 """Whether a prompt asks for a description, for the methods that would harm any other answer."""
 
-import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
 from hf_halluguard.methods.base import Context
 
 
-class RequestProbe:
-    """A logistic probe on the blind prompt's last token. `describes` [R] is true everywhere until it has read that."""
-
-    def __init__(self, context: Context, method: str) -> None:
-        self.weights = context.tensor(f"{method}.probe", context.shape.hidden_size + 1)
-        self.layer = probed_layer(context.shape.layers)
-        self.describes = torch.ones_like(context.image[:, 0])
-
-    def read(self, layer: int, hidden: Tensor) -> None:
-        if layer == self.layer:
-            self.describes = normalize(hidden.to(self.weights), dim=-1) @ self.weights[:-1] + self.weights[-1] > 0
+def guarded_rows(context: Context, method: str, descriptions_only: bool) -> Tensor:
+    """[R]: the rows that a method acts on. A logistic probe on the blind prompt's last token finds descriptions."""
+    rows = context.image.any(-1)
+    if not (descriptions_only and rows.any()):
+        return rows
+    weights = context.tensor(f"{method}.probe", context.shape.hidden_size + 1)
+    state = context.blind_state(probed_layer(context.shape.layers))
+    return rows & (normalize(state.to(weights), dim=-1) @ weights[:-1] + weights[-1] > 0)
 
 
 def probed_layer(layers: int) -> int:

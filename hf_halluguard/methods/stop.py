@@ -10,7 +10,7 @@ from torch import Tensor
 
 from hf_halluguard.errors import HalluGuardError
 from hf_halluguard.methods.base import BLIND, Choice, Context, Index, Method, Processor
-from hf_halluguard.methods.request import RequestProbe
+from hf_halluguard.methods.request import guarded_rows
 from hf_halluguard.methods.tlvs import sensitivity
 
 # Finite, so that the text goes on as it would have where the user's min_new_tokens bans the end.
@@ -21,11 +21,12 @@ NEVER = 1e9
 @dataclass(frozen=True)
 class Stop(Method):
     name = "stop"
-    defaults = {"descriptions_only": True, "reserve": 0}  # noqa: RUF012
+    defaults = {"descriptions_only": True, "reserve": 0, "adaptive": True}  # noqa: RUF012
 
     patience: Annotated[float, msgspec.Meta(ge=0, le=NEVER)] | None = None  # the higher, the longer the text
     descriptions_only: bool | None = None  # False ends any answer, whatever the prompt asks for
     reserve: Index | None = None  # no sentence begins with fewer tokens than these left under max_new_tokens
+    adaptive: bool | None = None  # False needs no blind pass: patience is then a number of tokens
 
     @property
     def needs_calibration(self) -> bool:
@@ -35,47 +36,58 @@ class Stop(Method):
         if not context.end_token_ids:
             raise HalluGuardError("This method ends the text, and the model has no eos_token_id; pass one to generate.")
         settings = self.filled(context.calibration)
-        return StopProcessor(settings.patience, settings.reserve, settings.descriptions_only, context)
+        rows = guarded_rows(context, self.name, settings.descriptions_only)  # a story or JSON would be cut short
+        kind = AdaptiveStopProcessor if settings.adaptive else StopProcessor
+        return kind(settings.patience, settings.reserve, rows, context)
 
 
 class StopProcessor(Processor):
-    companion = BLIND
-    traces = ("sensitivity",)
-
-    def __init__(self, patience: float, reserve: int, descriptions_only: bool, context: Context) -> None:
+    def __init__(self, patience: float, reserve: int, rows: Tensor, context: Context) -> None:
         super().__init__()
-        self.patience, device = patience, context.image.device
+        self.patience, self.rows = patience, rows
         self.last_start = (context.max_new_tokens or NEVER) - reserve
         self.breaks = context.tensor("stop.breaks", 3, context.shape.vocab_size)
-        self.probe, self.descriptions_only = RequestProbe(context, Stop.name), descriptions_only
-        self.ends = torch.tensor(context.end_token_ids, device=device)
-        self.state["sensitivity"] = torch.zeros(len(context.image), 0, device=device)
+        self.ends = torch.tensor(context.end_token_ids, device=rows.device)
+        self.state["sensitivity"] = torch.zeros(len(rows), 0, device=rows.device)
 
-    def read_companion(self, layer: int, hidden: Tensor) -> None:
-        if self.descriptions_only:  # a story or a JSON object would be cut short
-            self.probe.read(layer, hidden)
+    def edit_logits(self, logits: Tensor, choice: Choice) -> Tensor:
+        best, token = logits.max(-1, keepdim=True)
+        spent = self.spent(torch.cat([choice.tokens, token], dim=1))
+        patience = self.patience if choice.tokens.shape[1] <= self.last_start else 0
+        lift = best + _LEAD - logits[:, self.ends].amax(-1, keepdim=True)
+        lift = torch.where((self.rows & (spent > patience))[:, None], lift, 0)
+        return logits.index_add(1, self.ends, lift.expand(-1, len(self.ends)))
+
+    def spent(self, tokens: Tensor) -> Tensor:
+        return sentence_starts(tokens[:, -3:], self.breaks)[:, -1] * (tokens.shape[1] - 1)
+
+
+class AdaptiveStopProcessor(StopProcessor):
+    companion = BLIND
+    traces = ("sensitivity",)
 
     def read_choice(self, choice: Choice) -> Mapping[str, Tensor]:
         newest = sensitivity(choice.logits, choice.companions[BLIND])
         self.state["sensitivity"] = torch.cat([self.state["sensitivity"], newest[:, None]], dim=1)
         return {"sensitivity": newest}
 
-    def edit_logits(self, logits: Tensor, choice: Choice) -> Tensor:
-        best, token = logits.max(-1, keepdim=True)
-        spent = patience_spent(torch.cat([choice.tokens, token], dim=1), self.state["sensitivity"], self.breaks)[:, -1]
-        patience = self.patience if choice.tokens.shape[1] <= self.last_start else 0
-        lift = best + _LEAD - logits[:, self.ends].amax(-1, keepdim=True)
-        lift = torch.where((self.probe.describes & (spent > patience))[:, None], lift, 0)
-        return logits.index_add(1, self.ends, lift.expand(-1, len(self.ends)))
+    def spent(self, tokens: Tensor) -> Tensor:
+        return patience_spent(tokens, self.state["sensitivity"], self.breaks)[:, -1]
+
+
+def sentence_starts(tokens: Tensor, breaks: Tensor) -> Tensor:
+    """[R, T]. `breaks` [3, V] marks what can be a sentence's last word, its stop, and the next's start."""
+    opens = torch.zeros_like(tokens, dtype=torch.bool)
+    opens[:, 2:] = breaks[0, tokens[:, :-2]] & breaks[1, tokens[:, 1:-1]] & breaks[2, tokens[:, 2:]]
+    return opens
 
 
 def patience_spent(tokens: Tensor, sensitivities: Tensor, breaks: Tensor) -> Tensor:
     """[R, T]: where a token opens a sentence, the tokens so far over the root of the last sentence's mean sensitivity.
 
-    0 elsewhere. `breaks` [3, V] marks what can be a sentence's last word, its stop, and the next's start.
+    0 elsewhere.
     """
-    opens = torch.zeros_like(tokens, dtype=torch.bool)
-    opens[:, 2:] = breaks[0, tokens[:, :-2]] & breaks[1, tokens[:, 1:-1]] & breaks[2, tokens[:, 2:]]
+    opens = sentence_starts(tokens, breaks)
     places = torch.arange(tokens.shape[1], device=tokens.device)
     starts = (places * opens.roll(1, 1) - 1).clamp(min=0).cummax(1).values  # of the sentence of the token before
     before = sensitivities.cumsum(1) - sensitivities

@@ -1,14 +1,17 @@
 """Attention for the few queries that a method edits. Everything else stays on the model's own kernel."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
+from hf_halluguard.errors import HalluGuardError
 from hf_halluguard.runtime.cache import room_of
 
 _FEW_KEYS = 150_000  # numbers in one layer's keys
+_UNSUPPORTED = {"s_aux": "learned attention sinks", "position_bias": "a position bias"}
 
 
 class Keys:
@@ -47,6 +50,14 @@ class Keys:
         return pad(values, (0, first + length - values.shape[1]), value=fill)[:, first:]
 
 
+def numerics_of(module: Any, options: Mapping[str, Any]) -> tuple[float | None, float | None]:
+    """The scaling and the softcap that an attention module's own kernel would apply."""
+    for name, meaning in _UNSUPPORTED.items():
+        if options.get(name) is not None:
+            raise HalluGuardError(f"{type(module).__name__} uses {meaning}, which the guard cannot reproduce.")
+    return options.get("scaling"), options.get("softcap") if module.config._attn_implementation != "sdpa" else None
+
+
 def attend(
     query: Tensor,  # [R, H, Q, d]
     key: Tensor,  # [R, G, K, d], with G groups of heads
@@ -58,10 +69,13 @@ def attend(
 ) -> tuple[Tensor, Tensor | None]:
     """The output [R, Q, H, d], and the weights [R, H, Q, K] if they were computed."""
     rows, heads, width, size = query.shape
+    if edit is None and softcap is None and width > 1:
+        output = scaled_dot_product_attention(query, key, value, mask, scale=scaling, enable_gqa=True)
+        return output.transpose(1, 2), None
     packed = query.reshape(rows, key.shape[1], -1, size)  # a group's heads share its keys, which are never repeated
     # On a CPU the kernel wins over few keys, and two products win over many.
     has_many_keys = key.is_cpu and key.numel() > _FEW_KEYS
-    if edit is None and softcap is None and width == 1 and not has_many_keys:
+    if edit is None and softcap is None and not has_many_keys:
         return scaled_dot_product_attention(packed, key, value, mask, scale=scaling).reshape(rows, 1, heads, -1), None
     length = key.shape[2]
     if has_many_keys:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from hf_halluguard.errors import HalluGuardError
 from hf_halluguard.methods.base import Choice, CompanionKind, Processor
+from hf_halluguard.runtime.aside import PromptAside
 from hf_halluguard.runtime.attention import Keys
 from hf_halluguard.runtime.cache import RidingCache, can_carry_riders, can_drop_last
 from hf_halluguard.runtime.companion import Companion
@@ -38,9 +39,10 @@ class GuardedCall:
         processors: Sequence[Processor],
         companions: Mapping[CompanionKind, Companion],
         beams: int,
+        copies: int,  # rows for each prompt
     ) -> None:
         self.layout, self.prompt, self.processors, self.companions = layout, prompt, processors, companions
-        self.beams, self.rows, self.dtype = beams, len(prompt.image), layout.model.dtype
+        self.beams, self.copies, self.rows, self.dtype = beams, copies, len(prompt.image), layout.model.dtype
         self.hooks = Hooks(processors, layout.shape.layers)
         self.stepwise = any(processor.stepwise for processor in processors)
         self.editors = [each for each in processors if type(each).edit_logits is not Processor.edit_logits]
@@ -150,9 +152,17 @@ class GuardedCall:
             for kind, companion in self.companions.items():
                 companion.prefill(partial(self._companion_prefill, run, kind), self.rows)
         first = self._pass(width, read_layer=read_layer)
-        if not width or not any(processor.rehearses for processor in self.processors):
-            return first.run(run, inputs)
+        askers = [processor for processor in self.processors if width and processor.reads_aside]
+        if askers:
+            aside = PromptAside(self.layout, run, self.prompt, inputs.get("position_ids"), self.copies)
+            first.around = aside.keep
+        rehearses = width and any(processor.rehearses for processor in self.processors)
+        outputs = self._rehearsed(first, run, inputs) if rehearses else first.run(run, inputs)
+        for processor in askers:
+            processor.read_aside(aside)
+        return outputs
 
+    def _rehearsed(self, first: Forward, run: Run, inputs: dict[str, Any]) -> Any:
         cache = inputs.get(CACHE)
         last_only = (
             can_drop_last(cache, self.end)
@@ -166,7 +176,7 @@ class GuardedCall:
             processor.rehearse(choice)
         if last_only:
             inputs[CACHE].crop(-1)
-        return self._pass(width).run(run, _last_token(inputs) if last_only else inputs)
+        return self._pass(first.width).run(run, _last_token(inputs) if last_only else inputs)
 
     def _companion_prefill(self, run: Run, kind: CompanionKind, inputs: dict[str, Any]) -> Any:
         def read_layer(layer: int, hidden: Tensor) -> None:

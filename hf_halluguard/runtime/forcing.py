@@ -1,6 +1,6 @@
 """Teacher forcing: a known answer in one pass, through the hooks that generation uses."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,7 +10,6 @@ from torch.nn.functional import pad
 from hf_halluguard.methods.base import Processor
 from hf_halluguard.runtime.attention import Keys
 from hf_halluguard.runtime.forward import Forward, Hooks, hooked
-from hf_halluguard.runtime.layout import Layout
 from hf_halluguard.runtime.prompt import TOKEN_TYPES, Prompt
 from hf_halluguard.runtime.responder import Chat, Responder
 
@@ -54,13 +53,3 @@ class ForcedAnswer:
         if layout.model._supports_logits_to_keep():
             inputs["logits_to_keep"] = len(self.tokens)
         return inputs | {"use_cache": False}
-
-
-@torch.no_grad()
-def blind_state(layout: Layout, inputs: Mapping[str, Any], marker_ids: Sequence[int], layer: int) -> Tensor:
-    """[B, D]: a layer's output at the blind prompt's last token, as `read_companion` gets it."""
-    states, hooks = dict[int, Tensor](), Hooks((), layout.shape.layers)
-    with hooked(layout, hooks):
-        blind = Prompt.read(layout, inputs).blind(marker_ids)
-        Forward(hooks, Keys(0, None), 0, states.__setitem__).run(layout.model, blind | {"use_cache": False})
-    return states[layer][:, -1]

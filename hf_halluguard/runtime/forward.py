@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -13,14 +13,17 @@ from transformers import AttentionInterface
 
 from hf_halluguard.errors import HalluGuardError
 from hf_halluguard.methods.base import Processor
-from hf_halluguard.runtime.attention import Keys, attend
+from hf_halluguard.runtime.attention import Keys, attend, numerics_of
 from hf_halluguard.runtime.cache import RidingCache
 from hf_halluguard.runtime.intercept import intercept
 from hf_halluguard.runtime.layout import Layout
 
 # A thread-local, and not a context variable, because torch.compile can read one.
 _local = threading.local()
-_UNSUPPORTED = {"s_aux": "learned attention sinks", "position_bias": "a position bias"}
+
+
+class _DeepEnough(Exception):  # noqa: N818
+    """Ends a pass at the layer whose output it carries."""
 
 
 class Hooks:
@@ -46,6 +49,7 @@ class Forward:
     read_layer: Callable[[int, Tensor], None] | None = None  # sees every layer's whole output
     cache: RidingCache | None = None  # set when companion rows ride under the real ones
     riders: Sequence[Keys] = ()
+    around: Callable[..., Any] | None = None  # takes each attention call, after the layer's number and its kernel
     layer: int | None = None  # None outside the decoder's layers, as in the vision tower
     reached: set[int] = field(default_factory=set)
     attended: set[int] = field(default_factory=set)
@@ -63,6 +67,19 @@ class Forward:
                 "use the checkpoint's transformers-native version, without fused or exported layers."
             )
         return outputs
+
+    def run_to(self, last: int, forward: Callable[..., Any], inputs: dict[str, Any]) -> Tensor:
+        """That layer's output. No later one runs."""
+
+        def stop(layer: int, hidden: Tensor) -> None:
+            if layer == last:
+                raise _DeepEnough(hidden)
+
+        try:
+            replace(self, read_layer=stop).run(forward, inputs)
+        except _DeepEnough as reached:
+            return reached.args[0]
+        raise HalluGuardError(f"This model has no layer {last}.")
 
     def edit_hidden(self, hidden: Tensor, edits: Sequence[Callable[[int, Tensor], Tensor]], layer: int) -> Tensor:
         if not edits or not self.width:
@@ -96,10 +113,7 @@ class Forward:
         is_cpu_step = query.is_cpu and query.shape[2] == 1 and implementation == "sdpa"  # where `attend` is faster
         if not (self.riders or self.layer in self.hooks.attention_layers or (replaces and is_cpu_step)):
             return kernel(module, query, key, value, *args, **kwargs)
-        for name, meaning in _UNSUPPORTED.items():
-            if kwargs.get(name) is not None:
-                raise HalluGuardError(f"{type(module).__name__} uses {meaning}, which the guard cannot reproduce.")
-        numerics = kwargs.get("scaling"), kwargs.get("softcap") if implementation != "sdpa" else None
+        numerics = numerics_of(module, kwargs)
         window, width = kwargs.get("sliding_window"), min(self.width, query.shape[2])
         queries = query.chunk(1 + len(self.riders)) if self.riders else (query,)
 
@@ -165,8 +179,8 @@ def _choose_attention(original: Callable[..., Any], *args: Any, **kwargs: Any) -
     if forward is None or forward.layer is None:
         return kernel
     if forward.riders or (forward.width and forward.hooks.attention_layers):
-        return partial(forward.attention, kernel)
-    return kernel
+        kernel = partial(forward.attention, kernel)
+    return partial(forward.around, forward.layer, kernel) if forward.around else kernel
 
 
 def _run_layer(index: int, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

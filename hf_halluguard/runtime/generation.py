@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from transformers import StaticCache
 from hf_halluguard.artifacts.calibration import Calibration
 from hf_halluguard.errors import HalluGuardError
 from hf_halluguard.methods.base import CompanionKind, Context, Processor
+from hf_halluguard.runtime.blind import blind_state
 from hf_halluguard.runtime.cache import growing_cache
 from hf_halluguard.runtime.call import GuardedCall
 from hf_halluguard.runtime.companion import Companion, noised_prompt
@@ -55,7 +57,15 @@ def guarded_generate(generate: Callable[[], Any], request: Request, guard: Guard
     prompt = Prompt.read(layout, request.arguments, mask)
     methods, calibration = resolve(layout, guard, artifacts)
     beams = request["num_beams"] or 1
-    rows = prompt.repeated(max(beams, request["num_return_sequences"] or 1))
+    copies = max(beams, request["num_return_sequences"] or 1)
+    rows = prompt.repeated(copies)
+    if prompt.image.any():
+        _refuse_what_cannot_be_followed(request)
+
+    @cache
+    def blind_rows(layer: int) -> Tensor:
+        return blind_state(layout, prompt, marker_ids(layout, calibration), layer).repeat_interleave(copies, dim=0)
+
     context = Context(
         layout.shape,
         layout.attention_layers,
@@ -63,6 +73,7 @@ def guarded_generate(generate: Callable[[], Any], request: Request, guard: Guard
         rows.image,
         layout.lens,
         layout.final_norm,
+        blind_rows,
         request.end_token_ids,
         calibration,
         request["max_new_tokens"],
@@ -73,10 +84,10 @@ def guarded_generate(generate: Callable[[], Any], request: Request, guard: Guard
             generate(), [(each, dict.fromkeys(each.traces, ())) for each in processors], prompt, request
         )
 
-    _refuse_what_cannot_be_followed(request, processors)
+    _refuse_speculation(request, processors)
     kinds = {processor.companion for processor in processors if processor.companion is not None}
     companions = {kind: _companion(kind, layout, prompt, rows, calibration, request) for kind in kinds}
-    call = GuardedCall(layout, rows, processors, companions, beams)
+    call = GuardedCall(layout, rows, processors, companions, beams, copies)
     with call.following():
         output = generate()
     return _with_traces(output, list(zip(processors, call.traces, strict=True)), prompt, request)
@@ -86,13 +97,16 @@ def marker_ids(layout: Layout, calibration: Calibration | None) -> list[int]:
     return [*layout.marker_ids, *(calibration.config.marker_ids if calibration else ())]
 
 
-def _refuse_what_cannot_be_followed(request: Request, processors: Sequence[Processor]) -> None:
+def _refuse_what_cannot_be_followed(request: Request) -> None:
     if request["cache_implementation"] == "paged" or "paged" in str(request.model.config._attn_implementation):
         raise HalluGuardError("Paged batching runs the model outside generate's loop; pass a padded batch instead.")
     if request["guidance_scale"] not in (None, 1):
         raise HalluGuardError("guidance_scale runs passes that the guard cannot follow; use halluguard='contrast'.")
     if request["token_healing"]:
         raise HalluGuardError("token_healing rewrites the prompt under the guard; leave it out.")
+
+
+def _refuse_speculation(request: Request, processors: Sequence[Processor]) -> None:
     stepwise = any(processor.stepwise for processor in processors)
     for name in _SPECULATION:
         if request[name] not in (None, False) and (stepwise or name in _SPECULATION[2:]):
