@@ -127,7 +127,7 @@ class Reference:
         if rule := rules.get("verify"):
             scores = {token: float(logits[token]) for token in logits.topk(20).indices.tolist() if plausible[token]}
             for token in scores.keys() & self.fits.keys():
-                scores[token] += rule["strength"] * min(self.fits[token] - 0.5, 0 if token in tokens else 3)
+                scores[token] += rule["strength"] * min(self.fits[token] - 0.5, 0 if token in tokens else 2)
             shift, logits = logits.max() - max(scores.values()), logits.clone()
             for token, score in scores.items():
                 logits[token] = score + shift

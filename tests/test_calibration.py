@@ -14,13 +14,14 @@ from PIL import Image
 import hf_halluguard as hg
 from hf_halluguard.calibration import pipeline, token_kinds
 from hf_halluguard.calibration.directions import principal_directions
-from hf_halluguard.calibration.object_loss import ObjectLoss
+from hf_halluguard.calibration.object_loss import ObjectLoss, expected_repeats
 from hf_halluguard.calibration.probes import fit_probe
-from hf_halluguard.calibration.refinement import Refinement, expected_repeats
+from hf_halluguard.calibration.refinement import Refinement
 from hf_halluguard.calibration.samples import Sample
 from hf_halluguard.calibration.sinks import find_valley
 from hf_halluguard.calibration.training import train
 from hf_halluguard.calibration.tuning import Tuner
+from hf_halluguard.calibration.verifier import word_examples
 from hf_halluguard.data.coco import Annotations
 from hf_halluguard.data.corrections import Correction
 from hf_halluguard.data.photos import Photo
@@ -155,9 +156,27 @@ def test_corrections_move_the_vectors_and_not_the_model(tiny, album, tmp_path):
 def test_object_loss_counts_each_object_until_it_is_named(tiny):
     tokenizer, logits = tiny[1].tokenizer, torch.randn(4, len(IDS), generator=torch.Generator().manual_seed(0))
     pieces = [f" {word}" if word in ("dog", "cat") else "" for word in IDS]
-    loss = ObjectLoss(pieces, Vocabulary.coco())(sample(tokenizer, "a dog runs near", {"dog"}), logits, logits)
-    chances = logits.softmax(-1)
-    torch.testing.assert_close(loss, 3 * chances[:, IDS["cat"]].sum() - chances[:2, IDS["dog"]].sum())
+    loss, said = ObjectLoss(pieces, Vocabulary.coco()), sample(tokenizer, "a dog runs near", {"dog"})
+    cat, dog = logits.softmax(-1)[:, IDS["cat"]].sum(), logits.softmax(-1)[:2, IDS["dog"]].sum()
+    torch.testing.assert_close(loss.of_mentions(said, logits), 3 * cat - dog)
+    doubled_dog = loss.of_objects(said, logits, torch.tensor([2.0, 1.0]).log())
+    torch.testing.assert_close(doubled_dog, 0.55 * cat / (cat + 0.3) - 2 * dog / (2 * dog + 0.3))
+
+
+def test_a_photos_own_words_fit_it_unless_labels_say_otherwise(tiny):
+    tokenizer, categories = tiny[1].tokenizer, {IDS[word]: word for word in ("dog", "cat", "bus")}
+    checkable = torch.arange(len(IDS)) > IDS["no"]
+
+    def examples(*present):
+        samples = [
+            sample(tokenizer, text, each) for text, each in zip(("a red dog", "a blue cat"), present, strict=True)
+        ]
+        return {
+            tokenizer.decode(token): fits for token, fits in word_examples(samples, checkable, categories)[0].items()
+        }
+
+    assert examples(None, None) == {"red": True, "dog": True, "blue": False, "cat": False}
+    assert examples({"cat"}, {"cat"}) == {"red": True, "dog": False, "blue": False, "cat": True}
 
 
 def test_expected_repeats():
@@ -222,6 +241,8 @@ def test_detector_labels_give_the_whole_of_auto(tiny, tmp_path, monkeypatch):
     sources, inputs = calibration.config.calibrated_on, prompt(*tiny)
     assert sources["gains"]["labels"].startswith("model-labelled")
     assert sources["gains"]["loss_aside"][1] < sources["gains"]["loss_aside"][0]
+    assert calibration.tensor("steer.vectors").any()
+    assert 0 < sources["verify"]["fitting_words"] < sources["verify"]["words"]
     assert hg.generate(tiny[0], **inputs, **FULL, halluguard="auto").halluguard.risk.max() > 0
 
 

@@ -2,7 +2,18 @@
 
 import pytest
 import torch
-from cases import AUTO_PARTS, CHOSEN, FULL, STEPS, assert_differs, assert_matches, distribution, guarded, prompt, reference
+from cases import (
+    AUTO_PARTS,
+    CHOSEN,
+    FULL,
+    STEPS,
+    assert_differs,
+    assert_matches,
+    distribution,
+    guarded,
+    prompt,
+    reference,
+)
 from families import FAMILIES, HEADS, IDS, REFUSED, build, photo
 
 import hf_halluguard as hg

@@ -145,7 +145,9 @@ def test_other_requests_are_left_alone(tiny, kind):
     options = {"halluguard_artifacts": calibration_for(model).updated({f"{kind.name}.probe": -YES})}
     output, plain = guarded(model, inputs, kind(), **options), model.generate(**inputs, **FULL)
     assert torch.equal(torch.stack(output.logits), torch.stack(plain.logits))
-    assert_matches(guarded(model, inputs, kind(descriptions_only=False), **options), reference(model, inputs, kind.name))
+    assert_matches(
+        guarded(model, inputs, kind(descriptions_only=False), **options), reference(model, inputs, kind.name)
+    )
 
 
 def test_each_row_of_a_batch_is_probed_for_itself(tiny):

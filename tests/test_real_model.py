@@ -18,9 +18,9 @@ from hf_halluguard.data.photos import Photo
 from hf_halluguard.data.vocabulary import Vocabulary
 from hf_halluguard.defaults import DETECTOR
 from hf_halluguard.runtime.blind import blind_state
-from hf_halluguard.runtime.prompt import Prompt
 from hf_halluguard.runtime.guards import calibration_for
 from hf_halluguard.runtime.loading import load
+from hf_halluguard.runtime.prompt import Prompt
 from hf_halluguard.runtime.responder import Chat, Responder
 
 ROOT = Path(__file__).parents[1]

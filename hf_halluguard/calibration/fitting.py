@@ -7,13 +7,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from hf_halluguard.artifacts.calibration import Calibration
 from hf_halluguard.calibration import token_kinds
 from hf_halluguard.calibration.directions import fit_directions
-from hf_halluguard.calibration.gains import fit_gains
 from hf_halluguard.calibration.heads import fit_heads
+from hf_halluguard.calibration.naming import fit_gains_and_vectors
 from hf_halluguard.calibration.object_loss import ObjectLoss
 from hf_halluguard.calibration.recipe import choose_recipe
 from hf_halluguard.calibration.recording import Record, record
@@ -22,7 +23,7 @@ from hf_halluguard.calibration.requests import fit_request_probe
 from hf_halluguard.calibration.risk import LEAST_MENTIONS, can_fit_risk, fit_risk
 from hf_halluguard.calibration.samples import Sample
 from hf_halluguard.calibration.tuning import Tuner
-from hf_halluguard.calibration.verifier import fit_verifier
+from hf_halluguard.calibration.verifier import fit_verifier, verified_bonuses
 from hf_halluguard.data.corrections import Correction
 from hf_halluguard.errors import HalluGuardError
 from hf_halluguard.evaluation.runner import label_of
@@ -38,16 +39,17 @@ from hf_halluguard.runtime.responder import Responder
 
 LEAST_TRAINING_PHOTOS = 32
 _RECORDED_PHOTOS = 64  # heads and directions have settled long before
-_PARTS_OF_AUTO = ("gains", "steer", "verify", "monitor")
+_PARTS_OF_AUTO = ("verify", "gains", "monitor")
+_FITTED_WITH = {Stop.name: AUTO, Steer.name: Gains.name}
 logger = logging.getLogger("hf_halluguard")
 
 
 def plan(methods: Sequence[str] | None, preset: str) -> dict[str, bool]:
-    """The steps in order, and whether each was asked for by name. Stop is placed while auto is chosen."""
+    """The steps in order, and whether each was asked for by name."""
     if preset not in ("tuned", "paper"):
         raise HalluGuardError(f"Unknown preset {preset!r}; the known ones are tuned and paper.")
     usual = ["savae", "tlvs", AUTO] if preset == "tuned" else ["savae", "tlvs"]
-    asked = [AUTO if name == Stop.name else name for name in map(known_name, methods or usual)]
+    asked = [_FITTED_WITH.get(name, name) for name in map(known_name, methods or usual)]
     if preset == "paper" and AUTO in asked:
         raise HalluGuardError("auto is found by tuning, and has no published constants; leave out the preset.")
     needed = {*asked, *(_PARTS_OF_AUTO if AUTO in asked else ())}
@@ -83,7 +85,7 @@ class Fitting:
             return "it needs attention in every layer"
         if name == Verify.name and len(self.samples) < LEAST_TRAINING_PHOTOS:
             return f"it needs {LEAST_TRAINING_PHOTOS} photos"
-        if name in (Gains.name, Steer.name) and not self.training:
+        if name == Gains.name and not self.training:
             return f"it needs {LEAST_TRAINING_PHOTOS} labelled photos beside the tuning photos"
         if name == Monitor.name and not can_fit_risk(self.samples):
             return f"it needs labelled photos whose descriptions name {LEAST_MENTIONS} true and as many false objects"
@@ -101,10 +103,11 @@ class Fitting:
         self._add(fit_directions(self.records, absolute=is_paper))
         method = TLVS.published(self.responder.layout.shape) if is_paper else TLVS.as_trained()
         self.calibration = method.stored_in(self.calibration)
+        refinement = Refinement(self.responder, self.calibration, method)
         if self.corrections:
-            vectors, findings = Refinement(self.responder, self.calibration, method).on_corrections(self.corrections)
+            vectors, findings = refinement.on_corrections(self.corrections)
         elif self.training and not is_paper:
-            vectors, findings = self.label_vectors
+            vectors, findings = refinement.on_labels(self.training, self.object_loss)
         else:
             logger.info("Without corrections or enough labelled photos, tlvs keeps its unrefined directions.")
             vectors = self.calibration.tensor("tlvs.directions")
@@ -112,16 +115,17 @@ class Fitting:
         return {"refinement": findings} | self._settle("tlvs")
 
     def _fit_gains(self) -> dict[str, Any]:
-        gains, findings = fit_gains(
-            self.responder, self.training, self.calibration.tensor("savae.heads"), self.object_loss
+        """And steer, since they are trained together."""
+        tokens = list(self.object_loss.categories)
+        bonuses = torch.zeros(len(self.training), len(tokens))
+        if Verify.name in self.calibration.config.settings:
+            bonuses = verified_bonuses(self.responder, self.training, self.calibration, tokens)
+        heads, scales = self.calibration.tensor("savae.heads"), fit_directions(self.records, False)["tlvs.scales"]
+        gains, vectors, findings = fit_gains_and_vectors(
+            self.responder, self.training, self.object_loss, bonuses, heads, scales
         )
         self._add({"gains.values": gains, "gains.probe": self.request_probe}, settings={Gains.name: {"scale": 1.0}})
-        return findings
-
-    def _fit_steer(self) -> dict[str, Any]:
-        vectors, findings = self.label_vectors
-        scaled = vectors * fit_directions(self.records, absolute=False)["tlvs.scales"]
-        self._add({"steer.vectors": scaled, "steer.probe": self.request_probe}, settings={Steer.name: {}})
+        self._add({"steer.vectors": vectors, "steer.probe": self.request_probe}, settings={Steer.name: {}})
         return findings
 
     def _fit_verify(self) -> dict[str, Any]:
@@ -182,12 +186,6 @@ class Fitting:
     def records(self) -> list[Record]:
         one = partial(record, self.responder, marker_ids=self.calibration.config.marker_ids)
         return shared_map(one, self.samples[:_RECORDED_PHOTOS], "Recording")
-
-    @cached_property
-    def label_vectors(self) -> tuple[Tensor, dict[str, Any]]:
-        """Steering vectors refined on the labels, which tlvs and steer share."""
-        unrefined = self.calibration.updated(fit_directions(self.records, absolute=False))
-        return Refinement(self.responder, unrefined, TLVS.as_trained()).on_labels(self.training, self.object_loss)
 
     @cached_property
     def image_tokens(self) -> int:

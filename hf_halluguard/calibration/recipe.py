@@ -22,13 +22,13 @@ from hf_halluguard.methods.verify import Verify
 from hf_halluguard.runtime.responder import Answer
 
 _TRIAL_TOKENS = 144  # enough to rank recipes
-_HEADROOM = 1.4  # of the length at which the last run gives up
+_MARGIN = 2  # standard errors of recall, since most of the photos that place the stop have also trained the recipe
 _LEAST_WORDS = 62  # on average, unless plain generation is nearly that short itself
 _stop = partial(Stop, adaptive=False, reserve=36)  # the tokens of a long sentence
 _CONTRAST = Contrast(gamma=1.0, cutoff=0.2, words_only=True)
 _RECIPES: Sequence[Sequence[Method]] = (  # each with a stop; the likeliest first
     (Gains(), Steer(), Verify()),
-    (Gains(), Steer(), _CONTRAST),
+    (Gains(), Steer(), _CONTRAST),  # verify cannot run on hybrids
     (SAVAE(), Verify()),
     (SAVAE(), _CONTRAST),
     (SAVAE(),),
@@ -44,21 +44,20 @@ def choose_recipe(tuner: Tuner, everything: Tuner, calibration: Calibration) -> 
         return methods if tuner.passes(trial, calibration) else [SAVAE()], tuner.findings([trial])
     candidates = [each for each in _RECIPES if {method.name for method in each} <= calibrated][: tuner.most_trials]
     short = replace(tuner, max_new_tokens=min(_TRIAL_TOKENS, tuner.max_new_tokens))
-    trials = [_stopped(short, methods, NEVER, calibration, margin=0) for methods in candidates]
+    trials = [_stopped(short, methods, calibration, margin=0) for methods in candidates]
     for trial in sorted(trials, key=lambda trial: (bool(trial.broke), trial.scores["invented"])):
-        *methods, stop = trial.methods
         # The short trials cannot tell whether a longer text would have kept recall, so the last run decides that.
         if set(trial.broke) <= {"recall"} and tuner.keeps_accuracy(trial, calibration):
-            final = _stopped(everything, methods, _HEADROOM * stop.settings["patience"], calibration, margin=1)
+            final = _stopped(everything, trial.methods[:-1], calibration, _MARGIN)
             if not final.broke:
                 return list(final.methods), tuner.findings(trials) | {"stop": everything.findings([final])}
     return [SAVAE()], tuner.findings(trials)
 
 
-def _stopped(tuner: Tuner, methods: Sequence[Method], most: float, calibration: Calibration, margin: float) -> Trial:
+def _stopped(tuner: Tuner, methods: Sequence[Method], calibration: Calibration, margin: float) -> Trial:
     """The earliest stop that keeps recall, by `margin` standard errors. A stop only cuts, so one run tries them all."""
-    patiences = np.arange(min(round(most), tuner.max_new_tokens) + 1)
-    answers = tuner.describe([*methods, _stop(patience=round(most))], calibration)
+    patiences = np.arange(tuner.max_new_tokens + 1)
+    answers = tuner.describe([*methods, _stop(patience=NEVER)], calibration)
     pairs = zip(answers, tuner.samples, strict=True)
     cuts = np.stack([_cut_counts(tuner, answer, sample.present, patiences, calibration) for answer, sample in pairs], 1)
     least_words = min(_LEAST_WORDS, 0.8 * chair.summary(tuner.plain)["words"])

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy, normalize
 
 from hf_halluguard.artifacts.calibration import Calibration
-from hf_halluguard.calibration.object_loss import TRAINED_TOKENS, ObjectLoss
+from hf_halluguard.calibration.object_loss import TRAINED_TOKENS, ObjectLoss, expected_repeats
 from hf_halluguard.calibration.samples import Sample
 from hf_halluguard.calibration.training import mean_gradient, train
 from hf_halluguard.calibration.tuning import yes_no_questions
@@ -22,6 +22,7 @@ from hf_halluguard.runtime.responder import Chat, Responder
 
 _KL_WEIGHT, _PROXIMITY_WEIGHT, _PAPER_RATE, _PAPER_STEP = 0.05, 0.1, 5e-4, 8
 _OBJECT_RATE, _OBJECT_STEP = 0.35, 4  # the rate is in typical entries of a unit vector
+_OBJECT_KL_WEIGHT = 10.0
 _REPEAT_WEIGHT = 0.15  # or the vectors learn that saying the same again invents nothing
 _LEVELLING_PHOTOS = 32
 _LONGEST_CORRECTION = 512  # tokens
@@ -43,7 +44,8 @@ class Refinement:
         def loss(vectors: Tensor, sample: Sample) -> Tensor:
             tokens = sample.tokens[:TRAINED_TOKENS]
             steered, plain = self.logits(vectors, sample.chat, tokens)
-            return objects(sample, steered, plain) + _REPEAT_WEIGHT * expected_repeats(steered, tokens)
+            drift = _OBJECT_KL_WEIGHT * sensitivity(plain, steered).mean()
+            return objects.of_mentions(sample, steered) + drift + _REPEAT_WEIGHT * expected_repeats(steered, tokens)
 
         rate = _OBJECT_RATE * self.responder.layout.shape.hidden_size**-0.5
         vectors, findings = self._trained(loss, [[sample] for sample in samples], rate, _OBJECT_STEP)
@@ -89,14 +91,3 @@ class Refinement:
             self.calibration.tensor("tlvs.directions"), loss, by_photo, rate, step, "Refining tlvs"
         )
         return normalize(vectors, dim=-1), findings
-
-
-def expected_repeats(logits: Tensor, tokens: Sequence[int]) -> Tensor:
-    """The probability, summed over the text, of completing a run of three tokens that it already has."""
-    followers: dict[tuple[int, ...], set[int]] = defaultdict(set)
-    repeats = torch.zeros_like(logits, dtype=torch.bool)
-    for place in range(2, len(tokens)):
-        seen = followers[tuple(tokens[place - 2 : place])]
-        repeats[place, list(seen)] = True
-        seen.add(tokens[place])
-    return logits.softmax(-1)[repeats].sum()

@@ -2,7 +2,8 @@
 
 import random
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -10,10 +11,11 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from hf_halluguard.artifacts.calibration import Calibration
 from hf_halluguard.calibration.probes import fit_probe
 from hf_halluguard.calibration.samples import Sample
 from hf_halluguard.methods.base import Aside, Context, Method, Processor
-from hf_halluguard.methods.verify import verified_layer, word_features
+from hf_halluguard.methods.verify import Verify, verified_layer, word_features
 from hf_halluguard.runtime.processes import shared_map
 from hf_halluguard.runtime.responder import Responder
 
@@ -38,7 +40,7 @@ def fit_verifier(
     def features(start: int) -> Tensor:
         some = examples[start : start + _PHOTOS_A_PASS]
         words = pad_sequence([torch.tensor([*each], dtype=torch.long) for each in some], batch_first=True)
-        rows = _features(responder, samples[start : start + _PHOTOS_A_PASS], cue, words)
+        rows = _run(responder, samples[start : start + _PHOTOS_A_PASS], partial(_Reading, cue, words)).features
         return torch.cat([row[: len(each)] for row, each in zip(rows, some, strict=True)])
 
     found = torch.cat(shared_map(features, range(0, len(samples), _PHOTOS_A_PASS), "Fitting verify"))
@@ -68,21 +70,46 @@ def word_examples(samples: Sequence[Sample], checkable: Tensor, categories: Mapp
     return examples
 
 
-def _features(responder: Responder, samples: Sequence[Sample], cue: Tensor, words: Tensor) -> Tensor:
-    """[photos, N, D], read inside a real call of generate."""
-    found, layer = [], verified_layer(responder.layout.shape.layers)
+def verified_bonuses(
+    responder: Responder, samples: Sequence[Sample], calibration: Calibration, tokens: Sequence[int]
+) -> Tensor:
+    """[samples, tokens]: what verify adds to these tokens' logits."""
 
-    class Reading(Processor):
-        reads_aside = True
+    def bonuses(start: int) -> Tensor:
+        processor = _run(
+            responder, samples[start : start + _PHOTOS_A_PASS], Verify(descriptions_only=False).start, calibration
+        )
+        return processor.bonuses[:, tokens].cpu()
 
-        def read_aside(self, aside: Aside) -> None:
-            found.append(word_features(aside, cue, words, layer).cpu())
+    return torch.cat(shared_map(bonuses, range(0, len(samples), _PHOTOS_A_PASS), "Verifying"))
 
-    class Read(Method):
-        name, uses_calibration = "read", False
+
+class _Reading(Processor):
+    reads_aside = True
+
+    def __init__(self, cue: Tensor, words: Tensor, context: Context) -> None:
+        super().__init__()
+        self.cue, self.words, self.layer = cue, words, verified_layer(context.shape.layers)
+
+    def read_aside(self, aside: Aside) -> None:
+        self.features = word_features(aside, self.cue, self.words, self.layer)
+
+
+def _run(
+    responder: Responder,
+    samples: Sequence[Sample],
+    start: Callable[[Context], Processor],
+    calibration: Calibration | None = None,
+) -> Any:
+    """The processor, once a real call of generate has taken it through the prompts."""
+    started = []
+
+    class Started(Method):
+        name, uses_calibration = "aside", False
 
         def start(self, context: Context) -> Processor:
-            return Reading()
+            started.append(start(context))
+            return started[0]
 
-    responder.batch([sample.chat for sample in samples]).answer(Read(), max_new_tokens=1)
-    return found[0]
+    responder.batch([sample.chat for sample in samples]).answer(Started(), calibration, max_new_tokens=1)
+    return started[0]

@@ -12,9 +12,9 @@ if TYPE_CHECKING:
 METHODS = {
     "savae": "SAVAE",
     "tlvs": "TLVS",
+    "verify": "Verify",
     "gains": "Gains",
     "steer": "Steer",
-    "verify": "Verify",
     "contrast": "Contrast",
     "stop": "Stop",
     "monitor": "Monitor",

@@ -1,4 +1,4 @@
-"""Steer: vectors trained as TLVS's are, at one constant strength. That needs no blind pass beside the real one."""
+"""Steer: add learned vectors as TLVS does, but at one constant strength, which needs no blind pass."""
 
 from dataclasses import dataclass
 
@@ -10,9 +10,9 @@ from hf_halluguard.methods.tlvs import FixedSteering
 @dataclass(frozen=True)
 class Steer(Method):
     name = "steer"
-    defaults = {"strength": 1.6, "descriptions_only": True}  # noqa: RUF012
+    defaults = {"strength": 1.0, "descriptions_only": True}  # noqa: RUF012
 
-    strength: Strength | None = None  # TLVS's λ
+    strength: Strength | None = None
     descriptions_only: bool | None = None
 
     @property

@@ -12,14 +12,14 @@ from hf_halluguard.methods.base import Aside, Choice, Context, Count, Method, Pr
 from hf_halluguard.methods.request import guarded_rows
 
 # In log-odds that a word fits the image: where its bonus turns positive, and where that stops growing.
-_THRESHOLD, _CERTAIN = 0.5, 3.5
+_THRESHOLD, _CERTAIN = 0.5, 2.5
 _CANDIDATES = 20
 
 
 @dataclass(frozen=True)
 class Verify(Method):
     name = "verify"
-    defaults = {"strength": 2.0, "words": 256, "cutoff": 0.05, "descriptions_only": True}  # noqa: RUF012
+    defaults = {"strength": 1.5, "words": 256, "cutoff": 0.05, "descriptions_only": True}  # noqa: RUF012
 
     strength: Strength | None = None
     words: Count | None = None  # how many are checked for each image

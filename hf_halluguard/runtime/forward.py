@@ -22,7 +22,7 @@ from hf_halluguard.runtime.layout import Layout
 _local = threading.local()
 
 
-class _DeepEnough(Exception):  # noqa: N818
+class _DeepEnough(Exception):
     """Ends a pass at the layer whose output it carries."""
 
 
