@@ -160,7 +160,7 @@ def test_object_loss_counts_each_object_until_it_is_named(tiny):
     cat, dog = logits.softmax(-1)[:, IDS["cat"]].sum(), logits.softmax(-1)[:2, IDS["dog"]].sum()
     torch.testing.assert_close(loss.of_mentions(said, logits), 3 * cat - dog)
     doubled_dog = loss.of_objects(said, logits, torch.tensor([2.0, 1.0]).log())
-    torch.testing.assert_close(doubled_dog, 0.55 * cat / (cat + 0.3) - 2 * dog / (2 * dog + 0.3))
+    torch.testing.assert_close(doubled_dog, 0.45 * cat / (cat + 0.3) - 2 * dog / (2 * dog + 0.3))
 
 
 def test_a_photos_own_words_fit_it_unless_labels_say_otherwise(tiny):

@@ -302,7 +302,7 @@ def test_static_cache_compiles_to_one_graph(tiny, guard):
     assert len(graphs) == 1
 
 
-@pytest.mark.parametrize("guard", [BOTH, [*AUTO_PARTS, hg.Stop(adaptive=False)], ["auto", "stop"], "pai"], ids=str)
+@pytest.mark.parametrize("guard", [BOTH, [*AUTO_PARTS, hg.Stop(length=50)], ["auto", "stop"], "pai"], ids=str)
 def test_a_step_adds_no_host_sync(tiny, guard):
     def syncs_a_step(value):
         counts = []
@@ -325,6 +325,7 @@ def test_a_step_adds_no_host_sync(tiny, guard):
         ({"method": "savae", "alpha": float("nan")}, {}, "alpha=nan"),
         (hg.SAVAE(heads=[(9, 0)]), {}, r"Head \(9, 0\) is out of range"),
         (hg.TLVS(lambda_min=3, lambda_max=1), {}, "lambda_min"),
+        (hg.Stop(patience=9, length=9), {}, "not both"),
         ("savae", {"cache_implementation": "paged"}, "Paged"),
         ("savae", {"guidance_scale": 2.0}, "guidance_scale"),
         (None, {"logits_processor": [hg.TLVSLogitsProcessor()]}, "cannot steer"),

@@ -131,12 +131,14 @@ def test_stop_ends_descriptions_alone_and_yields_to_a_minimum(tiny):
     assert length(hg.Stop(patience=1e9, reserve=5)) == 3
 
 
-def test_a_stop_that_is_not_adaptive_counts_tokens(tiny):
+def test_stop_at_a_length_needs_no_blind_pass(tiny):
     model, inputs = tiny[0], prompt(*tiny)
     model.generation_config.suppress_tokens.remove(2)
-    outputs = [guarded(model, inputs, hg.Stop(patience=count, adaptive=False)) for count in (2, 3)]
+    outputs = [guarded(model, inputs, hg.Stop(length=count)) for count in (2, 3)]
     assert [len(output.logits) for output in outputs] == [4, 5]
     assert outputs[0].halluguard.sensitivity is None
+    calibrated = {"halluguard_artifacts": calibration_for(model).updated(settings={"stop": {"length": 3}})}
+    assert [len(guarded(model, inputs, each, **calibrated).logits) for each in ("stop", hg.Stop(patience=0))] == [5, 3]
 
 
 @pytest.mark.parametrize("kind", [hg.Gains, hg.Steer, hg.Verify])

@@ -152,7 +152,7 @@ class Fitting:
         settings = self.calibration.config.settings
         self._add(tensors, settings={name: settings.get(name, {}) for name in ("contrast", Stop.name)})
         methods, findings = choose_recipe(self.tuner, replace(self.tuner, samples=self.samples), self.calibration)
-        stop = next((method for method in methods if isinstance(method, Stop)), Stop(patience=NEVER))
+        stop = next((method for method in methods if isinstance(method, Stop)), Stop(length=NEVER))
         self.calibration = stop.stored_in(self.calibration)
         self._add(recipe=[method.to_dict() for method in (*methods, *[Monitor()] * (Monitor.name in settings))])
         logger.info("auto is %s.", label_of(methods))

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hf_halluguard.calibration.object_loss import TRAINED_TOKENS, ObjectLoss, expected_repeats
+from hf_halluguard.calibration.object_loss import ObjectLoss, expected_repeats
 from hf_halluguard.calibration.samples import Sample
 from hf_halluguard.calibration.training import train
 from hf_halluguard.methods.savae import HeadBonus
@@ -15,9 +15,10 @@ from hf_halluguard.runtime.forcing import ForcedAnswer
 from hf_halluguard.runtime.responder import Responder
 
 _START, _STEP = 0.2, 4
+_TRAINED_TOKENS = 80  # an object that the text names later counts as missed, so the guard learns to name it in time
 # Adam moves every value by about the rate, so each of these is divided by the root of the number of values.
 _GAIN_RATE, _VECTOR_RATE = 0.5, 0.42
-_KL_WEIGHT, _REPEAT_WEIGHT = 1.8, 0.035
+_KL_WEIGHT, _REPEAT_WEIGHT = 1.4, 0.035
 
 
 def fit_gains_and_vectors(
@@ -38,7 +39,7 @@ def fit_gains_and_vectors(
 
     def loss(value: Tensor, index: int) -> Tensor:
         (gains, vectors), sample = parts(value), samples[index]
-        tokens = sample.tokens[:TRAINED_TOKENS]
+        tokens = sample.tokens[:_TRAINED_TOKENS]
         forced = ForcedAnswer(responder, sample.chat, tokens)
         with torch.no_grad():
             plain = forced.logits()

@@ -9,9 +9,8 @@ from torch import Tensor
 from hf_halluguard.calibration.samples import Sample
 from hf_halluguard.data.vocabulary import Vocabulary
 
-TRAINED_TOKENS = 112  # of each description
 _FALSE_MENTION = 3.0  # high enough that naming more objects of every kind does not pay
-_FALSE_OBJECT = 0.55  # low, because most of the absent objects that it counts never win a greedy choice
+_FALSE_OBJECT = 0.45  # low, because most of the absent objects that it counts never win a greedy choice
 _EVEN_ODDS = 0.3  # the summed probability at which an object is as likely to be named as not
 
 

@@ -22,9 +22,8 @@ from hf_halluguard.methods.verify import Verify
 from hf_halluguard.runtime.responder import Answer
 
 _TRIAL_TOKENS = 144  # enough to rank recipes
-_MARGIN = 2  # standard errors of recall, since most of the photos that place the stop have also trained the recipe
 _LEAST_WORDS = 62  # on average, unless plain generation is nearly that short itself
-_stop = partial(Stop, adaptive=False, reserve=36)  # the tokens of a long sentence
+_stop = partial(Stop, reserve=36)  # the tokens of a long sentence
 _CONTRAST = Contrast(gamma=1.0, cutoff=0.2, words_only=True)
 _RECIPES: Sequence[Sequence[Method]] = (  # each with a stop; the likeliest first
     (Gains(), Steer(), Verify()),
@@ -48,7 +47,7 @@ def choose_recipe(tuner: Tuner, everything: Tuner, calibration: Calibration) -> 
     for trial in sorted(trials, key=lambda trial: (bool(trial.broke), trial.scores["invented"])):
         # The short trials cannot tell whether a longer text would have kept recall, so the last run decides that.
         if set(trial.broke) <= {"recall"} and tuner.keeps_accuracy(trial, calibration):
-            final = _stopped(everything, trial.methods[:-1], calibration, _MARGIN)
+            final = _stopped(everything, trial.methods[:-1], calibration, margin=1)
             if not final.broke:
                 return list(final.methods), tuner.findings(trials) | {"stop": everything.findings([final])}
     return [SAVAE()], tuner.findings(trials)
@@ -56,10 +55,10 @@ def choose_recipe(tuner: Tuner, everything: Tuner, calibration: Calibration) -> 
 
 def _stopped(tuner: Tuner, methods: Sequence[Method], calibration: Calibration, margin: float) -> Trial:
     """The earliest stop that keeps recall, by `margin` standard errors. A stop only cuts, so one run tries them all."""
-    patiences = np.arange(tuner.max_new_tokens + 1)
-    answers = tuner.describe([*methods, _stop(patience=NEVER)], calibration)
+    lengths = np.arange(tuner.max_new_tokens + 1)
+    answers = tuner.describe([*methods, _stop(length=NEVER)], calibration)
     pairs = zip(answers, tuner.samples, strict=True)
-    cuts = np.stack([_cut_counts(tuner, answer, sample.present, patiences, calibration) for answer, sample in pairs], 1)
+    cuts = np.stack([_cut_counts(tuner, answer, sample.present, lengths, calibration) for answer, sample in pairs], 1)
     least_words = min(_LEAST_WORDS, 0.8 * chair.summary(tuner.plain)["words"])
 
     def is_enough(counts: np.ndarray) -> bool:
@@ -67,16 +66,16 @@ def _stopped(tuner: Tuner, methods: Sequence[Method], calibration: Calibration, 
         return change - margin * error >= -RECALL_ALLOWED and chair.summary(counts)["words"] >= least_words
 
     index = bisect_left(range(len(cuts) - 1), True, key=lambda index: is_enough(cuts[index]))
-    return tuner.judge([*methods, _stop(patience=patiences[index])], cuts[index])
+    return tuner.judge([*methods, _stop(length=lengths[index])], cuts[index])
 
 
 def _cut_counts(
-    tuner: Tuner, answer: Answer, present: Any, patiences: np.ndarray, calibration: Calibration
+    tuner: Tuner, answer: Answer, present: Any, lengths: np.ndarray, calibration: Calibration
 ) -> np.ndarray:
-    """[patiences, C]."""
+    """[lengths, C]."""
     opens = sentence_starts(torch.tensor([answer.tokens]), calibration.tensor("stop.breaks"))[0]
-    spent = np.append(opens * torch.arange(len(opens)), np.inf)
-    lengths, places = np.unique((spent > patiences[:, None]).argmax(1), return_inverse=True)
+    starts = np.append(opens * torch.arange(len(opens)), np.inf)
+    ends, places = np.unique((starts > lengths[:, None]).argmax(1), return_inverse=True)
     decode = tuner.answering.responder.tokenizer.decode
-    texts = [decode(answer.tokens[:length], skip_special_tokens=True).strip() for length in lengths]
+    texts = [decode(answer.tokens[:end], skip_special_tokens=True).strip() for end in ends]
     return chair.count(texts, [present] * len(texts), tuner.vocabulary)[places]

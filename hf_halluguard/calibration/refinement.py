@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy, normalize
 
 from hf_halluguard.artifacts.calibration import Calibration
-from hf_halluguard.calibration.object_loss import TRAINED_TOKENS, ObjectLoss, expected_repeats
+from hf_halluguard.calibration.object_loss import ObjectLoss, expected_repeats
 from hf_halluguard.calibration.samples import Sample
 from hf_halluguard.calibration.training import mean_gradient, train
 from hf_halluguard.calibration.tuning import yes_no_questions
@@ -23,6 +23,7 @@ from hf_halluguard.runtime.responder import Chat, Responder
 _KL_WEIGHT, _PROXIMITY_WEIGHT, _PAPER_RATE, _PAPER_STEP = 0.05, 0.1, 5e-4, 8
 _OBJECT_RATE, _OBJECT_STEP = 0.35, 4  # the rate is in typical entries of a unit vector
 _OBJECT_KL_WEIGHT = 10.0
+_TRAINED_TOKENS = 112  # of each description
 _REPEAT_WEIGHT = 0.15  # or the vectors learn that saying the same again invents nothing
 _LEVELLING_PHOTOS = 32
 _LONGEST_CORRECTION = 512  # tokens
@@ -42,7 +43,7 @@ class Refinement:
 
     def on_labels(self, samples: Sequence[Sample], objects: ObjectLoss) -> tuple[Tensor, dict[str, Any]]:
         def loss(vectors: Tensor, sample: Sample) -> Tensor:
-            tokens = sample.tokens[:TRAINED_TOKENS]
+            tokens = sample.tokens[:_TRAINED_TOKENS]
             steered, plain = self.logits(vectors, sample.chat, tokens)
             drift = _OBJECT_KL_WEIGHT * sensitivity(plain, steered).mean()
             return objects.of_mentions(sample, steered) + drift + _REPEAT_WEIGHT * expected_repeats(steered, tokens)

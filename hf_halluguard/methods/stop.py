@@ -1,4 +1,4 @@
-"""Stop: end a description at a sentence's end, once it has little left to say about the image, or no room."""
+"""Stop: end a description at a sentence's end, once it is long enough, has little left to say, or no room."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,18 +15,18 @@ from hf_halluguard.methods.tlvs import sensitivity
 
 # Finite, so that the text goes on as it would have where the user's min_new_tokens bans the end.
 _LEAD = 30.0
-NEVER = 1e9
+NEVER = 10**9
 
 
 @dataclass(frozen=True)
 class Stop(Method):
     name = "stop"
-    defaults = {"descriptions_only": True, "reserve": 0, "adaptive": True}  # noqa: RUF012
+    defaults = {"descriptions_only": True, "reserve": 0}  # noqa: RUF012
 
     patience: Annotated[float, msgspec.Meta(ge=0, le=NEVER)] | None = None  # the higher, the longer the text
     descriptions_only: bool | None = None  # False ends any answer, whatever the prompt asks for
     reserve: Index | None = None  # no sentence begins with fewer tokens than these left under max_new_tokens
-    adaptive: bool | None = None  # False needs no blind pass: patience is then a number of tokens
+    length: Index | None = None  # instead of `patience`, which needs a blind pass: no sentence begins after this token
 
     @property
     def needs_calibration(self) -> bool:
@@ -35,40 +35,45 @@ class Stop(Method):
     def start(self, context: Context) -> Processor:
         if not context.end_token_ids:
             raise HalluGuardError("This method ends the text, and the model has no eos_token_id; pass one to generate.")
+        if self.patience is not None and self.length is not None:
+            raise HalluGuardError("Stop takes patience or length, not both.")
         settings = self.filled(context.calibration)
         rows = guarded_rows(context, self.name, settings.descriptions_only)  # a story or JSON would be cut short
-        kind = AdaptiveStopProcessor if settings.adaptive else StopProcessor
-        return kind(settings.patience, settings.reserve, rows, context)
+        if self.patience is None and settings.length is not None:
+            return StopProcessor(settings.length, settings.reserve, rows, context)
+        return PatientStopProcessor(settings.patience, settings.reserve, rows, context)
 
 
 class StopProcessor(Processor):
-    def __init__(self, patience: float, reserve: int, rows: Tensor, context: Context) -> None:
+    """Ends the text where a sentence would begin, once `spent` is over the limit."""
+
+    def __init__(self, limit: float, reserve: int, rows: Tensor, context: Context) -> None:
         super().__init__()
-        self.patience, self.rows = patience, rows
+        self.limit, self.rows = limit, rows
         self.last_start = (context.max_new_tokens or NEVER) - reserve
         self.breaks = context.tensor("stop.breaks", 3, context.shape.vocab_size)
         self.ends = torch.tensor(context.end_token_ids, device=rows.device)
-        self.state["sensitivity"] = torch.zeros(len(rows), 0, device=rows.device)
 
     def edit_logits(self, logits: Tensor, choice: Choice) -> Tensor:
         best, token = logits.max(-1, keepdim=True)
         spent = self.spent(torch.cat([choice.tokens, token], dim=1))
-        patience = self.patience if choice.tokens.shape[1] <= self.last_start else 0
+        limit = self.limit if choice.tokens.shape[1] <= self.last_start else 0
         lift = best + _LEAD - logits[:, self.ends].amax(-1, keepdim=True)
-        lift = torch.where((self.rows & (spent > patience))[:, None], lift, 0)
+        lift = torch.where((self.rows & (spent > limit))[:, None], lift, 0)
         return logits.index_add(1, self.ends, lift.expand(-1, len(self.ends)))
 
     def spent(self, tokens: Tensor) -> Tensor:
         return sentence_starts(tokens[:, -3:], self.breaks)[:, -1] * (tokens.shape[1] - 1)
 
 
-class AdaptiveStopProcessor(StopProcessor):
+class PatientStopProcessor(StopProcessor):
     companion = BLIND
     traces = ("sensitivity",)
 
     def read_choice(self, choice: Choice) -> Mapping[str, Tensor]:
         newest = sensitivity(choice.logits, choice.companions[BLIND])
-        self.state["sensitivity"] = torch.cat([self.state["sensitivity"], newest[:, None]], dim=1)
+        earlier = self.state.get("sensitivity", newest.new_zeros(len(newest), 0))
+        self.state["sensitivity"] = torch.cat([earlier, newest[:, None]], dim=1)
         return {"sensitivity": newest}
 
     def spent(self, tokens: Tensor) -> Tensor:
