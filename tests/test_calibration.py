@@ -246,6 +246,15 @@ def test_detector_labels_give_the_whole_of_auto(tiny, tmp_path, monkeypatch):
     assert hg.generate(tiny[0], **inputs, **FULL, halluguard="auto").halluguard.risk.max() > 0
 
 
+def test_without_labels_verify_learns_from_the_photos_own_words(tiny):
+    photos = [photo(seed) for seed in range(40)]
+    calibration = hg.calibrate(*tiny, photos, methods="verify", detector=None, **QUICK)
+    assert calibration.config.calibrated_on["verify"]["labels"] == "none"
+    assert calibration.tensor("verify.weights").isfinite().all()
+    with pytest.raises(hg.HalluGuardError, match="not all alike"):
+        hg.calibrate(*tiny, [photo(0) for _ in photos], methods="verify", detector=None, **QUICK)
+
+
 def test_one_method_leaves_the_others_and_a_failure_leaves_everything(tiny, album, caplog):
     (album[0] / "broken.JPG").write_bytes(b"not a photo")
     Image.new("CMYK", (20, 30)).save(album[0] / "print.jpg")

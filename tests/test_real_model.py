@@ -13,10 +13,13 @@ from skimage import data
 
 import hf_halluguard as hg
 from hf_halluguard.calibration.detector import detect
+from hf_halluguard.calibration.samples import Sample
+from hf_halluguard.calibration.verifier import verified_bonuses
 from hf_halluguard.cli.options import DEFAULT_MODEL
 from hf_halluguard.data.photos import Photo
 from hf_halluguard.data.vocabulary import Vocabulary
 from hf_halluguard.defaults import DETECTOR
+from hf_halluguard.evaluation.benchmark import Item
 from hf_halluguard.runtime.blind import blind_state
 from hf_halluguard.runtime.guards import calibration_for
 from hf_halluguard.runtime.loading import load
@@ -70,21 +73,36 @@ def test_stop_strings(smol):
 
 
 @pytest.mark.parametrize(
-    ("prompt", "describes"),
+    ("prompt", "acting"),
     [
-        ("Please give me a detailed description of this picture.", True),
-        ("What do you see here?", True),
-        ("Make up a fairy tale about this animal.", False),
-        ("Answer with JSON that has the fields animal and color.", False),
-        ("Read out every word on the label.", False),
+        ("Please give me a detailed description of this picture.", ["steer", "stop"]),
+        ("What do you see here?", ["steer", "stop"]),
+        ("Give a short caption.", ["stop"]),
+        ("Make up a fairy tale about this animal.", []),
+        ("Answer with JSON that has the fields animal and color.", []),
+        ("Read out every word on the label.", []),
     ],
 )
-def test_only_descriptions_are_ended_early(smol, prompt, describes):
+def test_only_descriptions_are_ended_early_and_only_full_ones_steered(smol, prompt, acting):
     calibration = calibration_for(smol.layout)
     inputs = Prompt.read(smol.layout, smol.inputs([CAT()], [[prompt]]))
     state = blind_state(smol.layout, inputs, calibration.config.marker_ids, 20)[0]
-    probe = calibration.tensor("stop.probe")
-    assert bool(state / state.norm() @ probe[:-1] + probe[-1] > 0) is describes
+    probes = {name: calibration.tensor(f"{name}.probe") for name in ("steer", "stop")}
+    assert [name for name, probe in probes.items() if state / state.norm() @ probe[:-1] + probe[-1] > 0] == acting
+
+
+def test_verify_finds_the_cat_and_no_dog(smol):
+    cat, dog = smol.tokenizer.encode(" cat dog", add_special_tokens=False)
+    sample = Sample(Item("cat", CAT, ("Describe the image.",)), None, [], "", [], {})
+    ((for_cat, for_dog),) = verified_bonuses(smol, [sample], calibration_for(smol.layout), [cat, dog])
+    assert for_cat > 0 > for_dog
+
+
+def test_auto_leaves_a_question_as_it_is(smol):
+    batch = smol.batch([Chat(CAT, ["How many animals are there?"])])
+    with batch.encoded():
+        plain, auto = (hg.generate(smol.model, **batch.inputs, **FULL, halluguard=each) for each in (False, "auto"))
+    assert torch.equal(torch.cat(auto.logits), torch.cat(plain.logits))
 
 
 def test_detector():

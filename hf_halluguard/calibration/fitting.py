@@ -19,11 +19,11 @@ from hf_halluguard.calibration.object_loss import ObjectLoss
 from hf_halluguard.calibration.recipe import choose_recipe
 from hf_halluguard.calibration.recording import Record, record
 from hf_halluguard.calibration.refinement import Refinement
-from hf_halluguard.calibration.requests import fit_request_probe
+from hf_halluguard.calibration.requests import RequestProbes, fit_request_probes
 from hf_halluguard.calibration.risk import LEAST_MENTIONS, can_fit_risk, fit_risk
 from hf_halluguard.calibration.samples import Sample
 from hf_halluguard.calibration.tuning import Tuner
-from hf_halluguard.calibration.verifier import fit_verifier, verified_bonuses
+from hf_halluguard.calibration.verifier import LEAST_PHOTOS, can_fit_verifier, fit_verifier, verified_bonuses
 from hf_halluguard.data.corrections import Correction
 from hf_halluguard.errors import HalluGuardError
 from hf_halluguard.evaluation.runner import label_of
@@ -83,8 +83,8 @@ class Fitting:
         layout = self.responder.layout
         if name == Verify.name and len(layout.attention_layers) < layout.shape.layers:
             return "it needs attention in every layer"
-        if name == Verify.name and len(self.samples) < LEAST_TRAINING_PHOTOS:
-            return f"it needs {LEAST_TRAINING_PHOTOS} photos"
+        if name == Verify.name and not can_fit_verifier(self.training or self.samples, self.checkable):
+            return f"it needs {LEAST_PHOTOS} photos that the model describes in English, and not all alike"
         if name == Gains.name and not self.training:
             return f"it needs {LEAST_TRAINING_PHOTOS} labelled photos beside the tuning photos"
         if name == Monitor.name and not can_fit_risk(self.samples):
@@ -120,20 +120,23 @@ class Fitting:
         bonuses = torch.zeros(len(self.training), len(tokens))
         if Verify.name in self.calibration.config.settings:
             bonuses = verified_bonuses(self.responder, self.training, self.calibration, tokens)
-        heads, scales = self.calibration.tensor("savae.heads"), fit_directions(self.records, False)["tlvs.scales"]
+        heads, scales = (
+            self.calibration.tensor("savae.heads"),
+            fit_directions(self.records, absolute=False)["tlvs.scales"],
+        )
         gains, vectors, findings = fit_gains_and_vectors(
             self.responder, self.training, self.object_loss, bonuses, heads, scales
         )
-        self._add({"gains.values": gains, "gains.probe": self.request_probe}, settings={Gains.name: {"scale": 1.0}})
-        self._add({"steer.vectors": vectors, "steer.probe": self.request_probe}, settings={Steer.name: {}})
+        probe = self.request_probes.full_length
+        self._add({"gains.values": gains, "gains.probe": probe}, settings={Gains.name: {"scale": 1.0}})
+        self._add({"steer.vectors": vectors, "steer.probe": probe}, settings={Steer.name: {}})
         return findings
 
     def _fit_verify(self) -> dict[str, Any]:
-        checkable = token_kinds.content_words(self.pieces) & token_kinds.common_words(self.pieces)
         tensors, findings = fit_verifier(
-            self.responder, self.training or self.samples, checkable, self.object_loss.categories
+            self.responder, self.training or self.samples, self.checkable, self.object_loss.categories
         )
-        self._add(tensors | {"verify.probe": self.request_probe}, settings={Verify.name: {}})
+        self._add(tensors | {"verify.probe": self.request_probes.any_length}, settings={Verify.name: {}})
         return findings
 
     def _fit_monitor(self) -> dict[str, Any]:
@@ -147,7 +150,7 @@ class Fitting:
         tensors = {
             "contrast.words": token_kinds.common_words(self.pieces),
             "stop.breaks": token_kinds.sentence_breaks(self.pieces),
-            "stop.probe": self.request_probe,
+            "stop.probe": self.request_probes.any_length,
         }
         settings = self.calibration.config.settings
         self._add(tensors, settings={name: settings.get(name, {}) for name in ("contrast", Stop.name)})
@@ -197,9 +200,13 @@ class Fitting:
         return token_kinds.pieces(self.responder.tokenizer, self.responder.layout.shape.vocab_size)
 
     @cached_property
+    def checkable(self) -> Tensor:
+        return token_kinds.content_words(self.pieces) & token_kinds.common_words(self.pieces)
+
+    @cached_property
     def object_loss(self) -> ObjectLoss:
         return ObjectLoss(self.pieces, self.tuner.vocabulary)
 
     @cached_property
-    def request_probe(self) -> Tensor:
-        return fit_request_probe(self.responder, self.source["prompt"], self.calibration.config.marker_ids)
+    def request_probes(self) -> RequestProbes:
+        return fit_request_probes(self.responder, self.source["prompt"], self.calibration.config.marker_ids)

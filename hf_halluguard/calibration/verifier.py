@@ -19,11 +19,17 @@ from hf_halluguard.methods.verify import Verify, verified_layer, word_features
 from hf_halluguard.runtime.processes import shared_map
 from hf_halluguard.runtime.responder import Responder
 
+LEAST_PHOTOS = 32
 _CUE = "There is a"
 _SURVEY = _CUE + ", and the, with a, on the"  # what the model expects along this covers most of a description's nouns
 _OWN_WORDS = 16  # a description's first ones, which are seldom invented
 _RIDGE_A_FEATURE = 2.0
 _PHOTOS_A_PASS = 4
+
+
+def can_fit_verifier(samples: Sequence[Sample], checkable: Tensor) -> bool:
+    """Whether enough photos have both a word of their own and another's."""
+    return sum(len(set(fits.values())) == 2 for fits in word_examples(samples, checkable, {})) >= LEAST_PHOTOS
 
 
 def fit_verifier(
