@@ -22,6 +22,7 @@ from hf_halluguard.methods.verify import Verify
 from hf_halluguard.runtime.responder import Answer
 
 _TRIAL_TOKENS = 144  # enough to rank recipes
+_MARGIN = 2  # standard errors of recall, since most of the photos that place the stop have also trained the recipe
 _LEAST_WORDS = 62  # on average, unless plain generation is nearly that short itself
 _stop = partial(Stop, reserve=36)  # the tokens of a long sentence
 _CONTRAST = Contrast(gamma=1.0, cutoff=0.2, words_only=True)
@@ -38,7 +39,7 @@ def choose_recipe(tuner: Tuner, everything: Tuner, calibration: Calibration) -> 
     """Recipes are compared on the tuning photos. The winner's stop is then placed on all, for a closer estimate."""
     calibrated = calibration.config.settings.keys()
     if not tuner.labelled or len(tuner.samples) < FEW_PHOTOS:  # no way to know what stopping early would lose
-        methods = [SAVAE(), Verify() if Verify.name in calibrated else replace(_CONTRAST, gamma=0.5)]
+        methods: list[Method] = [SAVAE(), Verify() if Verify.name in calibrated else replace(_CONTRAST, gamma=0.5)]
         trial = tuner.attempt(methods, calibration)
         return methods if tuner.passes(trial, calibration) else [SAVAE()], tuner.findings([trial])
     candidates = [each for each in _RECIPES if {method.name for method in each} <= calibrated][: tuner.most_trials]
@@ -47,7 +48,7 @@ def choose_recipe(tuner: Tuner, everything: Tuner, calibration: Calibration) -> 
     for trial in sorted(trials, key=lambda trial: (bool(trial.broke), trial.scores["invented"])):
         # The short trials cannot tell whether a longer text would have kept recall, so the last run decides that.
         if set(trial.broke) <= {"recall"} and tuner.keeps_accuracy(trial, calibration):
-            final = _stopped(everything, trial.methods[:-1], calibration, margin=1)
+            final = _stopped(everything, trial.methods[:-1], calibration, _MARGIN)
             if not final.broke:
                 return list(final.methods), tuner.findings(trials) | {"stop": everything.findings([final])}
     return [SAVAE()], tuner.findings(trials)

@@ -23,4 +23,6 @@ class Steer(Method):
         settings = self.filled(context.calibration)
         vectors = context.tensor("steer.vectors", context.shape.layers, context.shape.hidden_size)
         rows = guarded_rows(context, self.name, settings.descriptions_only)
-        return FixedSteering(vectors.to(context.dtype), settings.strength * rows[:, None])
+        return (
+            FixedSteering(vectors.to(context.dtype), settings.strength * rows[:, None]) if rows.any() else Processor()
+        )

@@ -3,7 +3,7 @@
 import copy
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -117,7 +117,11 @@ class GuardedCall:
         elif self.companions and self._can_ride(inputs):
             outputs = self._ride(self._compiled or run, inputs)
         else:
-            outputs = self._pass(width).run(self._compiled or run, inputs)
+            # A guard that only reads changes not even a rounding.
+            with (
+                self._faster(self.rows * width) if self.hooks.edits_scores or any(self.hooks.outputs) else nullcontext()
+            ):
+                outputs = self._pass(width).run(self._compiled or run, inputs)
             for companion in self.companions.values():
                 companion.logits = run(**companion.step_inputs(inputs)).logits[:, -1]
         if width and self.stepwise:
@@ -211,14 +215,16 @@ class GuardedCall:
         positions = inputs["position_ids"]
         positions = positions.expand(*positions.shape[:-2], self.rows, 1)
         stacked["position_ids"] = torch.cat([positions, *(each.positions(positions) for each in companions)], dim=-2)
-        rows = self.rows * len(cache.caches)
-        with nullcontext() if self._compiled else weights_first(rows, self.dtype, self.image.device):
+        with self._faster(self.rows * len(cache.caches)):
             outputs = self._pass(1, cache=cache, riders=riders).run(run, inputs | stacked | {CACHE: cache})
         outputs["logits"], *shares = outputs.logits.split(self.rows)
         outputs[CACHE] = real_cache
         for companion, logits in zip(companions, shares, strict=True):
             companion.logits = logits[:, -1]
         return outputs
+
+    def _faster(self, rows: int) -> AbstractContextManager[None]:
+        return nullcontext() if self._compiled else weights_first(rows, self.dtype, self.image.device)
 
     def _choice(self, outputs: Any) -> Choice:
         device = self.tokens.device

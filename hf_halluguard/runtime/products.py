@@ -1,4 +1,4 @@
-"""Linear layers on a few float32 rows on a CPU, where MKL takes twice as long for two rows as for one."""
+"""Linear layers on a few float32 rows on a CPU, where MKL is up to twice as slow in the usual order."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -30,6 +30,7 @@ def weights_first(rows: int, dtype: torch.dtype, device: torch.device) -> Iterat
 def _linear(original: Callable[..., Tensor], layer: nn.Linear, input: Tensor) -> Tensor:
     if not getattr(_local, "active", False) or type(layer.weight) is not nn.Parameter:  # quantised ones have no mm
         return original(layer, input)
-    product = layer.weight @ input.reshape(-1, input.shape[-1]).T
-    output = product.T.contiguous().view(*input.shape[:-1], len(product))
+    rows = input.reshape(-1, input.shape[-1])
+    product = layer.weight @ (torch.cat([rows, rows]) if len(rows) == 1 else rows).T  # one row takes a slower kernel
+    output = product.T[: len(rows)].contiguous().view(*input.shape[:-1], len(product))
     return output if layer.bias is None else output + layer.bias
