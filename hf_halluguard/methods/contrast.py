@@ -1,6 +1,5 @@
 """Contrast: prefer the tokens that the image makes more likely than the text alone does."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -19,6 +18,7 @@ from hf_halluguard.methods.base import (
     Strength,
     log_probabilities,
 )
+from hf_halluguard.methods.plausible import is_plausible, reordered
 
 # Finite, so that a user's constraint that bans every plausible token still finds the next best one.
 IMPLAUSIBLE = 1e4
@@ -55,19 +55,17 @@ class ContrastProcessor(Processor):
 
     def __init__(self, gamma: float, cutoff: float, companion: CompanionKind = BLIND) -> None:
         super().__init__()
-        self.gamma, self.companion = gamma, companion
-        self.log_cutoff = math.log(cutoff) if cutoff else -math.inf
+        self.gamma, self.cutoff, self.companion = gamma, cutoff, companion
 
     def edit_logits(self, logits: Tensor, choice: Choice) -> Tensor:
         assert self.companion is not None
         seeing = log_probabilities(choice.logits)
         contrasted = logits + self.gamma * (seeing - log_probabilities(choice.companions[self.companion]))
-        plausible = seeing >= seeing.amax(-1, keepdim=True) + self.log_cutoff
-        return torch.where(plausible, contrasted, logits - IMPLAUSIBLE)
+        return torch.where(is_plausible(seeing, self.cutoff), contrasted, logits - IMPLAUSIBLE)
 
 
 class WordContrastProcessor(ContrastProcessor):
-    """The same among the plausible words alone. The best keeps the best word's logit, and other tokens keep theirs."""
+    """The same among the plausible words alone."""
 
     def __init__(self, gamma: float, cutoff: float, words: Tensor) -> None:
         super().__init__(gamma, cutoff)
@@ -75,12 +73,6 @@ class WordContrastProcessor(ContrastProcessor):
 
     def edit_logits(self, logits: Tensor, choice: Choice) -> Tensor:
         seeing, tokens = choice.logits.topk(min(_CANDIDATES, len(self.words)))
-        eligible = self.words[tokens] & (seeing >= seeing[:, :1] + self.log_cutoff)
-        before = logits.gather(1, tokens)
-        after = before + self.gamma * (
-            seeing - choice.companions[BLIND].gather(1, tokens).float().clamp(min=-IMPLAUSIBLE)
-        )
-        best_before, best_after = (
-            torch.where(eligible, each, -IMPLAUSIBLE).amax(-1, keepdim=True) for each in (before, after)
-        )
-        return logits.scatter(1, tokens, torch.where(eligible, after - best_after + best_before, before))
+        blind = choice.companions[BLIND].gather(1, tokens).float().clamp(min=-IMPLAUSIBLE)
+        eligible = self.words[tokens] & is_plausible(seeing, self.cutoff)
+        return reordered(logits, tokens, eligible, self.gamma * (seeing - blind))

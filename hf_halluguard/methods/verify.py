@@ -1,6 +1,5 @@
 """Verify: show the model the words that it may want, one by one, and prefer those that it then finds in the image."""
 
-import math
 from dataclasses import dataclass
 
 import torch
@@ -9,6 +8,7 @@ from torch.nn.functional import normalize
 
 from hf_halluguard.errors import HalluGuardError
 from hf_halluguard.methods.base import Aside, Choice, Context, Count, Method, Processor, Share, Strength
+from hf_halluguard.methods.plausible import is_plausible, reordered
 from hf_halluguard.methods.request import guarded_rows
 
 # In log-odds that a word fits the image: where its bonus turns positive, and where that stops growing.
@@ -45,11 +45,11 @@ class VerifyProcessor(Processor):
 
     def __init__(self, strengths: Tensor, count: int, cutoff: float, context: Context) -> None:
         super().__init__()
-        self.strengths, self.count, self.layer = strengths, count, verified_layer(context.shape.layers)
+        self.strengths, self.count, self.cutoff = strengths, count, cutoff
+        self.layer = verified_layer(context.shape.layers)
         self.survey, self.cue = context.tensor("verify.survey", -1), context.tensor("verify.cue", -1)
         self.checkable = context.tensor("verify.words", context.shape.vocab_size)
         self.weights = context.tensor("verify.weights", context.shape.hidden_size + 1)
-        self.log_cutoff = math.log(cutoff) if cutoff else -math.inf
         self.bonuses = torch.empty(0)  # [R, V]
 
     def read_aside(self, aside: Aside) -> None:
@@ -63,13 +63,11 @@ class VerifyProcessor(Processor):
         self.bonuses = self.strengths * bonuses.repeat_interleave(len(self.strengths) // len(words), dim=0)
 
     def edit_logits(self, logits: Tensor, choice: Choice) -> Tensor:
-        """Only the plausible tokens are reordered. The best keeps the top logit, so no other token gains on it."""
-        before, tokens = logits.topk(min(_CANDIDATES, logits.shape[1]))
-        plausible, bonuses = before >= before[:, :1] + self.log_cutoff, self.bonuses.gather(1, tokens)
+        top, tokens = logits.topk(min(_CANDIDATES, logits.shape[1]))
+        bonuses = self.bonuses.gather(1, tokens)
         is_said = (tokens[:, :, None] == choice.tokens[:, None]).any(-1)  # a second bonus would make it repeat
-        after = before + torch.where(is_said, bonuses.clamp(max=0), bonuses)
-        best = torch.where(plausible, after, -torch.inf).amax(-1, keepdim=True)
-        return logits.scatter(1, tokens, torch.where(plausible, after - best + before[:, :1], before))
+        bonuses = torch.where(is_said, bonuses.clamp(max=0), bonuses)
+        return reordered(logits, tokens, is_plausible(top, self.cutoff), bonuses)
 
 
 def word_features(aside: Aside, cue: Tensor, words: Tensor, layer: int) -> Tensor:
