@@ -11,6 +11,7 @@ from cases import (
     FULL,
     GAINS,
     SCALES,
+    STEPS,
     VECTORS,
     YES,
     assert_differs,
@@ -20,7 +21,7 @@ from cases import (
     prompt,
     reference,
 )
-from families import IDS, photo
+from families import IDS, LAYERS, photo
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -161,6 +162,19 @@ def test_each_row_of_a_batch_is_probed_for_itself(tiny):
     output = guarded(model, prompt(*tiny, texts, [photo()] * 2), AUTO_PARTS[:3], halluguard_artifacts=calibration)
     assert_matches(output, reference(model, first.inputs, *AUTO_PARTS[:3]))
     assert_matches(output, second, row=1)
+
+
+@pytest.mark.parametrize(("guard", "steps"), [(["monitor"], STEPS - 1), (["steer", "monitor"], 0), (["steer"], 0)])
+def test_steering_leaves_the_models_kernel_out_of_each_step(tiny, monkeypatch, guard, steps):
+    kernel, widths = torch.nn.functional.scaled_dot_product_attention, []
+
+    def counted(query, *args, **kwargs):
+        widths.append(query.shape[2])
+        return kernel(query, *args, **kwargs)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", counted)
+    guarded(tiny[0], prompt(*tiny), guard)
+    assert widths.count(1) == steps * LAYERS
 
 
 def test_flagged_spans_are_places_in_the_text(tiny):

@@ -117,10 +117,7 @@ class GuardedCall:
         elif self.companions and self._can_ride(inputs):
             outputs = self._ride(self._compiled or run, inputs)
         else:
-            # A guard that only reads changes not even a rounding.
-            with (
-                self._faster(self.rows * width) if self.hooks.edits_scores or any(self.hooks.outputs) else nullcontext()
-            ):
+            with self._faster(self.rows * width) if self.hooks.edits else nullcontext():
                 outputs = self._pass(width).run(self._compiled or run, inputs)
             for companion in self.companions.values():
                 companion.logits = run(**companion.step_inputs(inputs)).logits[:, -1]

@@ -35,7 +35,8 @@ class Hooks:
 
         self.scores, self.weights = in_layers("score_layers"), in_layers("weight_layers")
         self.outputs, self.mlps = in_layers("output_layers"), in_layers("mlp_layers")
-        self.edits_scores = any(self.scores)
+        # Only then may faster code stand in for the model's: a guard that only reads changes not even a rounding.
+        self.edits = any(self.scores) or any(self.outputs) or any(self.mlps)
         self.attention_layers = {layer for layer in range(layers) if self.scores[layer] or self.weights[layer]}
 
 
@@ -108,7 +109,7 @@ class Forward:
     ) -> tuple[Tensor, Tensor | None]:
         assert self.layer is not None
         self.attended.add(self.layer)
-        replaces = bool(self.riders) or self.hooks.edits_scores  # a guard that only reads changes not even a rounding
+        replaces = bool(self.riders) or self.hooks.edits
         implementation = module.config._attn_implementation
         is_cpu_step = query.is_cpu and query.shape[2] == 1 and implementation == "sdpa"  # where `attend` is faster
         if not (self.riders or self.layer in self.hooks.attention_layers or (replaces and is_cpu_step)):
@@ -178,7 +179,7 @@ def _choose_attention(original: Callable[..., Any], *args: Any, **kwargs: Any) -
     kernel, forward = original(*args, **kwargs), getattr(_local, "forward", None)
     if forward is None or forward.layer is None:
         return kernel
-    if forward.riders or (forward.width and forward.hooks.attention_layers):
+    if forward.riders or (forward.width and (forward.hooks.attention_layers or forward.hooks.edits)):
         kernel = partial(forward.attention, kernel)
     return partial(forward.around, forward.layer, kernel) if forward.around else kernel
 
