@@ -239,11 +239,26 @@ def test_detector_labels_give_the_whole_of_auto(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(pipeline, "detect", lambda *_: [Annotations(coco).present(seed) for seed in range(64)])
     calibration = hg.calibrate(*tiny, images, methods="auto", tuning_photos=32, trials=2, **QUICK)
     sources, inputs = calibration.config.calibrated_on, prompt(*tiny)
-    assert sources["gains"]["labels"].startswith("model-labelled")
-    assert sources["gains"]["loss_aside"][1] < sources["gains"]["loss_aside"][0]
-    assert calibration.tensor("steer.vectors").any()
+    assert sources.keys() == {"savae", "verify", "steer", "monitor", "auto"}
+    assert sources["steer"]["labels"].startswith("model-labelled")
+    assert sources["steer"]["loss_aside"][1] < sources["steer"]["loss_aside"][0]
     assert 0 < sources["verify"]["fitting_words"] < sources["verify"]["words"]
     assert hg.generate(tiny[0], **inputs, **FULL, halluguard="auto").halluguard.risk.max() > 0
+
+
+def test_gains_and_steer_are_trained_apart(tiny, tmp_path):
+    images, coco = write_album(tmp_path, 40)
+    options = {"annotations": coco, "tuning_photos": 4, "trials": 1, **QUICK}
+    first, second = (hg.calibrate(*tiny, images, methods=name, **options) for name in ("steer", "gains"))
+    assert first.config.settings.keys() == {"steer"}
+    assert torch.equal(first.tensor("steer.vectors"), second.tensor("steer.vectors"))
+    inputs = prompt(*tiny)
+    plain = tiny[0].generate(**inputs, **FULL).logits[0]
+    for kind in (hg.Steer, hg.Gains):
+        before, after = second.config.calibrated_on[kind.name]["loss_aside"]
+        guarded = hg.generate(tiny[0], **inputs, **FULL, halluguard=kind(descriptions_only=False)).logits[0]
+        assert after < before
+        assert not torch.allclose(guarded, plain, atol=1e-4)
 
 
 def test_without_labels_verify_learns_from_the_photos_own_words(tiny):

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from hf_halluguard.artifacts.calibration import Calibration
 from hf_halluguard.calibration import token_kinds
-from hf_halluguard.calibration.directions import fit_directions
+from hf_halluguard.calibration.directions import fit_directions, steering_scales
 from hf_halluguard.calibration.heads import fit_heads
-from hf_halluguard.calibration.naming import fit_gains_and_vectors
+from hf_halluguard.calibration.naming import Naming
 from hf_halluguard.calibration.object_loss import ObjectLoss
 from hf_halluguard.calibration.recipe import choose_recipe
 from hf_halluguard.calibration.recording import Record, record
@@ -39,8 +39,7 @@ from hf_halluguard.runtime.responder import Responder
 
 LEAST_TRAINING_PHOTOS = 32
 _RECORDED_PHOTOS = 64  # heads and directions have settled long before
-_PARTS_OF_AUTO = ("verify", "gains", "monitor")
-_FITTED_WITH = {Stop.name: AUTO, Steer.name: Gains.name}
+_PARTS_OF_AUTO = ("verify", "steer", "monitor")
 logger = logging.getLogger("hf_halluguard")
 
 
@@ -49,7 +48,7 @@ def plan(methods: Sequence[str] | None, preset: str) -> dict[str, bool]:
     if preset not in ("tuned", "paper"):
         raise HalluGuardError(f"Unknown preset {preset!r}; the known ones are tuned and paper.")
     usual = ["savae", "tlvs", AUTO] if preset == "tuned" else ["savae", "tlvs"]
-    asked = [_FITTED_WITH.get(name, name) for name in map(known_name, methods or usual)]
+    asked = [AUTO if name == Stop.name else name for name in map(known_name, methods or usual)]
     if preset == "paper" and AUTO in asked:
         raise HalluGuardError("auto is found by tuning, and has no published constants; leave out the preset.")
     needed = {*asked, *(_PARTS_OF_AUTO if AUTO in asked else ())}
@@ -85,7 +84,7 @@ class Fitting:
             return "it needs attention in every layer"
         if name == Verify.name and not can_fit_verifier(self.training or self.samples, self.checkable):
             return f"it needs {LEAST_PHOTOS} photos that the model describes in English, and not all alike"
-        if name == Gains.name and not self.training:
+        if name in (Gains.name, Steer.name) and not self.training:
             return f"it needs {LEAST_TRAINING_PHOTOS} labelled photos beside the tuning photos"
         if name == Monitor.name and not can_fit_risk(self.samples):
             return f"it needs labelled photos whose descriptions name {LEAST_MENTIONS} true and as many false objects"
@@ -114,22 +113,15 @@ class Fitting:
         self._add({"tlvs.vectors": vectors})
         return {"refinement": findings} | self._settle("tlvs")
 
+    def _fit_steer(self) -> dict[str, Any]:
+        vectors, findings = self.naming.vectors(steering_scales(self.records))
+        self._add({"steer.vectors": vectors, "steer.probe": self.request_probes.full_length}, settings={Steer.name: {}})
+        return findings
+
     def _fit_gains(self) -> dict[str, Any]:
-        """And steer, since they are trained together."""
-        tokens = list(self.object_loss.categories)
-        bonuses = torch.zeros(len(self.training), len(tokens))
-        if Verify.name in self.calibration.config.settings:
-            bonuses = verified_bonuses(self.responder, self.training, self.calibration, tokens)
-        heads, scales = (
-            self.calibration.tensor("savae.heads"),
-            fit_directions(self.records, absolute=False)["tlvs.scales"],
-        )
-        gains, vectors, findings = fit_gains_and_vectors(
-            self.responder, self.training, self.object_loss, bonuses, heads, scales
-        )
-        probe = self.request_probes.full_length
-        self._add({"gains.values": gains, "gains.probe": probe}, settings={Gains.name: {"scale": 1.0}})
-        self._add({"steer.vectors": vectors, "steer.probe": probe}, settings={Steer.name: {}})
+        gains, findings = self.naming.gains(self.calibration.tensor("savae.heads"))
+        tensors = {"gains.values": gains, "gains.probe": self.request_probes.full_length}
+        self._add(tensors, settings={Gains.name: {"scale": 1.0}})
         return findings
 
     def _fit_verify(self) -> dict[str, Any]:
@@ -206,6 +198,14 @@ class Fitting:
     @cached_property
     def object_loss(self) -> ObjectLoss:
         return ObjectLoss(self.pieces, self.tuner.vocabulary)
+
+    @cached_property
+    def naming(self) -> Naming:
+        tokens = list(self.object_loss.categories)
+        bonuses = torch.zeros(len(self.training), len(tokens))
+        if Verify.name in self.calibration.config.settings:
+            bonuses = verified_bonuses(self.responder, self.training, self.calibration, tokens)
+        return Naming(self.responder, self.training, self.object_loss, bonuses)
 
     @cached_property
     def request_probes(self) -> RequestProbes:

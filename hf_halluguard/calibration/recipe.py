@@ -14,7 +14,6 @@ from hf_halluguard.calibration.tuning import FEW_PHOTOS, RECALL_ALLOWED, Trial, 
 from hf_halluguard.evaluation import chair
 from hf_halluguard.methods.base import Method
 from hf_halluguard.methods.contrast import Contrast
-from hf_halluguard.methods.gains import Gains
 from hf_halluguard.methods.savae import SAVAE
 from hf_halluguard.methods.steer import Steer
 from hf_halluguard.methods.stop import NEVER, Stop, sentence_starts
@@ -27,8 +26,8 @@ _LEAST_WORDS = 62  # on average, unless plain generation is nearly that short it
 _stop = partial(Stop, reserve=36)  # the tokens of a long sentence
 _CONTRAST = Contrast(gamma=1.0, cutoff=0.2, words_only=True)
 _RECIPES: Sequence[Sequence[Method]] = (  # each with a stop; the likeliest first
-    (Gains(), Steer(), Verify()),
-    (Gains(), Steer(), _CONTRAST),  # verify cannot run on hybrids
+    (Steer(), Verify()),
+    (Steer(), _CONTRAST),  # verify cannot run on hybrids
     (SAVAE(), Verify()),
     (SAVAE(), _CONTRAST),
     (SAVAE(),),
