@@ -12,6 +12,10 @@ from unittest import mock
 import torch
 
 
+def ends_in_four_copies(tokens):
+    return any(tokens[-4 * size :] == 4 * tokens[-size:] for size in range(1, 9))
+
+
 class Reference:
     """`rules` maps a method's name to its constants."""
 
@@ -135,6 +139,8 @@ class Reference:
         if rule := rules.get("stop"):  # every token ends a sentence, from the second on
             count = len(tokens)
             self.sensitivities[count] = float(self.divergence(logits, blind))
+            if ends_in_four_copies([*tokens, int(logits.argmax())]):
+                logits = logits.index_fill(0, logits.argmax(), logits.max() - 30)
             sentence = [self.sensitivities[step] for step in range(count - 1 if count > 2 else 0, count)]
             if count >= 2 and count > rule["patience"] * math.sqrt(sum(sentence) / len(sentence)):
                 return logits.index_fill(0, torch.tensor(2), logits.max() + 30)

@@ -24,9 +24,10 @@ from cases import (
 from families import IDS, LAYERS, photo
 from hypothesis import given
 from hypothesis import strategies as st
+from reference import ends_in_four_copies
 
 import hf_halluguard as hg
-from hf_halluguard.methods.stop import patience_spent
+from hf_halluguard.methods.stop import patience_spent, stutters
 from hf_halluguard.methods.tlvs import margin, sensitivity
 from hf_halluguard.methods.vcd import add_noise
 
@@ -140,6 +141,27 @@ def test_stop_at_a_length_needs_no_blind_pass(tiny):
     assert outputs[0].halluguard.sensitivity is None
     calibrated = {"halluguard_artifacts": calibration_for(model).updated(settings={"stop": {"length": 3}})}
     assert [len(guarded(model, inputs, each, **calibrated).logits) for each in ("stop", hg.Stop(patience=0))] == [5, 3]
+
+
+@given(st.lists(st.integers(0, 2), max_size=5), st.lists(st.integers(0, 2), min_size=1, max_size=9), st.integers(1, 40))
+def test_stutters(start, unit, count):
+    tokens = start + (unit * count)[:count]
+    assert stutters(torch.tensor([tokens])).item() == ends_in_four_copies(tokens)
+
+
+def test_stop_breaks_a_stutter_of_words_in_descriptions_alone(tiny):
+    model, inputs = tiny[0], prompt(*tiny)
+    word = IDS["cat"]
+    model.get_output_embeddings().register_forward_hook(lambda *call: call[-1] + 20 * (torch.arange(len(IDS)) == word))
+
+    def says_it(**tensors):
+        artifacts = calibration_for(model).updated(tensors)
+        output = guarded(model, inputs, hg.Stop(length=50), halluguard_artifacts=artifacts)
+        return [bool(step.argmax() == word) for step in output.logits]
+
+    assert says_it() == [True, True, True, False, True, True]
+    assert all(says_it(**{"stop.probe": -YES}))
+    assert all(says_it(**{"stop.breaks": torch.zeros(3, len(IDS), dtype=torch.bool)}))  # as for a digit
 
 
 @pytest.mark.parametrize("kind", [hg.Gains, hg.Steer, hg.Verify])

@@ -7,6 +7,7 @@ from typing import Annotated
 import msgspec
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from hf_halluguard.errors import HalluGuardError
 from hf_halluguard.methods.base import BLIND, Choice, Context, Index, Method, Processor
@@ -16,6 +17,7 @@ from hf_halluguard.methods.tlvs import sensitivity
 # Finite, so that the text goes on as it would have where the user's min_new_tokens bans the end.
 _LEAD = 30.0
 NEVER = 10**9
+_COPIES, _LONGEST_UNIT = 4, 8  # of a stutter; three in a row can be meant, as in "ho ho ho"
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,7 @@ class StopProcessor(Processor):
         self.ends = torch.tensor(context.end_token_ids, device=rows.device)
 
     def edit_logits(self, logits: Tensor, choice: Choice) -> Tensor:
+        logits = self._without_stutter(logits, choice.tokens)
         best, token = logits.max(-1, keepdim=True)
         spent = self.spent(torch.cat([choice.tokens, token], dim=1))
         limit = self.limit if choice.tokens.shape[1] <= self.last_start else 0
@@ -64,6 +67,12 @@ class StopProcessor(Processor):
 
     def spent(self, tokens: Tensor) -> Tensor:
         return sentence_starts(tokens[:, -3:], self.breaks)[:, -1] * (tokens.shape[1] - 1)
+
+    def _without_stutter(self, logits: Tensor, tokens: Tensor) -> Tensor:
+        """A text that sticks never reaches a sentence's end. Only words are passed over, since 10000 is no stutter."""
+        token = logits.argmax(-1, keepdim=True)
+        is_stuck = self.rows & self.breaks[0, token[:, 0]] & stutters(torch.cat([tokens, token], dim=1))
+        return logits.scatter_add(1, token, -_LEAD * is_stuck[:, None])
 
 
 class PatientStopProcessor(StopProcessor):
@@ -85,6 +94,14 @@ def sentence_starts(tokens: Tensor, breaks: Tensor) -> Tensor:
     opens = torch.zeros_like(tokens, dtype=torch.bool)
     opens[:, 2:] = breaks[0, tokens[:, :-2]] & breaks[1, tokens[:, 1:-1]] & breaks[2, tokens[:, 2:]]
     return opens
+
+
+def stutters(tokens: Tensor) -> Tensor:
+    """[R]: whether the text ends in four copies of the same few tokens."""
+    ages = torch.arange(_COPIES * _LONGEST_UNIT, device=tokens.device)
+    units = ages[1 : _LONGEST_UNIT + 1, None]
+    recent = pad(tokens, (len(ages), 0), value=-1)[:, -len(ages) :].flip(1)
+    return ((recent[:, ages % units] == recent[:, None]) | (ages >= _COPIES * units)).all(-1).any(-1)
 
 
 def patience_spent(tokens: Tensor, sensitivities: Tensor, breaks: Tensor) -> Tensor:
