@@ -128,7 +128,7 @@ def guarded(model, inputs, guard, **options):
 def reference(model, inputs, *names, **changes):
     rules = {name: RULES[name] | changes for name in names}
     if "vcd" in rules:
-        rules["vcd"]["pixels"] = add_noise(inputs["pixel_values"], 900)
+        rules["vcd"]["pixels"] = add_noise(inputs["pixel_values"], 900).cpu()
     return Reference(model, inputs, [IMAGE, VIDEO], MARKERS, rules)
 
 

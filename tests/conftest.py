@@ -1,7 +1,9 @@
 import logging
+from functools import partial
 from pathlib import Path
 
 import pytest
+import torch
 from cases import calibration_for, write_album
 from families import build
 from huggingface_hub import constants
@@ -14,6 +16,9 @@ from hf_halluguard.runtime.guards import forget_calibrations
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=20)
 settings.load_profile("seeded")
+# With TEST_DEVICE=cuda, results are compared with the CPU's in full float32.
+torch.backends.cudnn.allow_tf32 = False
+torch.testing.assert_close = partial(torch.testing.assert_close, check_device=False)
 
 
 @pytest.fixture(autouse=True)

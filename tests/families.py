@@ -1,6 +1,7 @@
 """Tiny random models of every supported family, each with its real processor class."""
 
 import copy
+import os
 from functools import cache
 
 import numpy as np
@@ -9,6 +10,7 @@ import transformers as tf
 from PIL import Image
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+DEVICE = torch.device(os.environ.get("TEST_DEVICE", "cpu"))
 WORDS = (  # noqa: SIM905
     "<pad> <s> </s> <unk> user assistant : . , ? the a is there in on with and of what describe image photo please "
     "yes no red blue green small large two three sits runs stands near under dog cat car bus person chair table bird "
@@ -288,7 +290,7 @@ REFUSED = {
 def build(family="LLaVA-1.5", seed=0):
     """A model of the caller's own, and the shared processor."""
     model, processor = _built(family, seed)
-    return copy.deepcopy(model), processor
+    return copy.deepcopy(model).to(DEVICE), processor
 
 
 @cache

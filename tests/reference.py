@@ -1,6 +1,6 @@
 """Each method written again from its equations, slowly: one row, no cache, the full attention matrix, two passes.
 
-It shares no code with the package.
+It shares no code with the package, and always runs on the CPU.
 """
 
 import copy
@@ -20,12 +20,12 @@ class Reference:
     """`rules` maps a method's name to its constants."""
 
     def __init__(self, model, inputs, image_ids, marker_ids, rules):
-        self.model = copy.deepcopy(model)
+        self.model = copy.deepcopy(model).cpu()
         self.model.set_attn_implementation("eager")
         self.text_model = getattr(self.model, "language_model", self.model)
         self.layers = list(self.model.get_decoder().layers)
-        self.inputs, self.rules = dict(inputs), rules
-        ids = inputs["input_ids"][0]
+        self.inputs, self.rules = {name: value.cpu() for name, value in inputs.items()}, rules
+        ids = self.inputs["input_ids"][0]
         self.image = torch.isin(ids, torch.tensor(image_ids))
         self.text = ~self.image & ~torch.isin(ids, torch.tensor(marker_ids))
         self.last = len(ids) - 1

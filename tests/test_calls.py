@@ -20,7 +20,7 @@ from cases import (
     prompt,
     reference,
 )
-from families import IMAGE, TEXT, TOWER, VISION, WORDS, build, instructblip, photo
+from families import DEVICE, IMAGE, TEXT, TOWER, VISION, WORDS, build, instructblip, photo
 from hypothesis import given
 from hypothesis import strategies as st
 from peft import LoraConfig, get_peft_model
@@ -177,9 +177,8 @@ def test_several_images(tiny):
 def test_video(family):
     model, processor = build(family)
     video = np.stack([np.asarray(photo(seed)) for seed in range(4)])
-    inputs = dict(
-        processor(text=["<s> user <start><video><end> describe assistant :"], videos=[video], return_tensors="pt")
-    )
+    text = "<s> user <start><video><end> describe assistant :"
+    inputs = dict(processor(text=[text], videos=[video], return_tensors="pt").to(DEVICE))
     output = guarded(model, inputs, "savae")
     assert_matches(output, reference(model, inputs, "savae"))
     assert_differs(output, model.generate(**inputs, **FULL))
@@ -220,7 +219,7 @@ def test_pipeline(tiny):
     model, processor = tiny
     hg.enable()
     options = {"halluguard": "savae", "halluguard_artifacts": calibration_for(model), "max_new_tokens": STEPS}
-    pipeline = tf.pipeline("image-text-to-text", model, processor=processor)
+    pipeline = tf.pipeline("image-text-to-text", model, processor=processor, device=DEVICE)
     (result,) = pipeline([message("user", photo(), "describe the image")], generate_kwargs=options, return_tensors=True)
     assert (
         result["generated_token_ids"][-STEPS:].tolist()
@@ -238,7 +237,7 @@ def test_peft_adapter(tiny):
 def test_offloaded_weights(tiny, guard):
     model, inputs = tiny[0], prompt(*tiny)
     expected = reference(model, inputs, *guard)
-    assert_matches(guarded(cpu_offload(model, torch.device("cpu")), inputs, guard), expected)
+    assert_matches(guarded(cpu_offload(model.cpu(), DEVICE), inputs, guard), expected)
 
 
 def test_quantised_linear_layers(tiny):

@@ -68,6 +68,13 @@ def test_bench_reports_ratios(checkpoint, command, options):
     assert 0 < rows["savae"]["syncs"] == rows["plain"]["syncs"]
 
 
+def test_bench_times_auto_without_a_calibration(command):
+    options = ("--shape", 3, 128, "--image-tokens", 8, "--rounds", 1, "--new-tokens", 4, "--no-baselines", "--json")
+    rows = json.loads(command("bench", "random-llava", "--method", "auto", "--method", "steer", *options)[1])["rows"]
+    assert rows["plain"]["operators"] < rows["steer"]["operators"] < rows["auto"]["operators"]
+    assert rows["auto"]["syncs"] == rows["plain"]["syncs"]
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [

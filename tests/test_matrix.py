@@ -66,7 +66,7 @@ def test_beams_carry_their_own_state(family):
     inputs = prompt(model, processor)
     output = guarded(model, inputs, ["savae", "tlvs"], num_beams=3, num_return_sequences=3, output_scores=True)
     expected = reference(model, inputs, "savae", "tlvs")
-    for row, tokens in enumerate(output.sequences[:, -FULL["max_new_tokens"] :]):
+    for row, tokens in enumerate(output.sequences[:, -STEPS:].cpu()):
         steps = expected.score(tokens.tolist())
         score = steps["logits"].log_softmax(-1).gather(1, tokens[:, None]).mean()
         torch.testing.assert_close(output.sequences_scores[row], score, atol=1e-3, rtol=0)
@@ -81,7 +81,7 @@ def test_verify_in_a_padded_batch_with_beams(family):
     texts, photos = ["what is there in the photo please", "describe"], [photo(0), photo(1)]
     options = {"num_beams": 2, "output_scores": True}
     output = guarded(model, prompt(model, processor, texts, photos), "verify", **options)
-    for row, tokens in enumerate(output.sequences[:, -STEPS:]):
+    for row, tokens in enumerate(output.sequences[:, -STEPS:].cpu()):
         alone = prompt(model, processor, [texts[row]], [photos[row]])
         logits = reference(model, alone, "verify").score(tokens.tolist())["logits"]
         score = logits.log_softmax(-1).gather(1, tokens[:, None]).mean()

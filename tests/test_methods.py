@@ -152,7 +152,8 @@ def test_stutters(start, unit, count):
 def test_stop_breaks_a_stutter_of_words_in_descriptions_alone(tiny):
     model, inputs = tiny[0], prompt(*tiny)
     word = IDS["cat"]
-    model.get_output_embeddings().register_forward_hook(lambda *call: call[-1] + 20 * (torch.arange(len(IDS)) == word))
+    bonus = 20 * (torch.arange(len(IDS), device=model.device) == word)
+    model.get_output_embeddings().register_forward_hook(lambda *call: call[-1] + bonus)
 
     def says_it(**tensors):
         artifacts = calibration_for(model).updated(tensors)

@@ -11,12 +11,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import CompileConfig
 
-from hf_halluguard.artifacts.calibration import Calibration
-from hf_halluguard.artifacts.config import ArtifactConfig
 from hf_halluguard.evaluation.benchmark import PLAIN, Scores
 from hf_halluguard.evaluation.runner import label_of
-from hf_halluguard.evaluation.workloads import Workload
-from hf_halluguard.methods import method_class
+from hf_halluguard.evaluation.workloads import Workload, random_calibration
 from hf_halluguard.progress import track
 from hf_halluguard.runtime.generation import marker_ids
 from hf_halluguard.runtime.guards import Artifacts, Guard, calibration_for
@@ -41,7 +38,7 @@ def measure(
 ) -> dict[str, Scores]:
     """Each ratio is the median over the rounds, with its quartiles."""
     layout = Layout.of(workload.model)
-    calibration = calibration_for(layout, artifacts) or _stand_in(layout)
+    calibration = calibration_for(layout, artifacts) or random_calibration(layout)
     eager = partial(workload.run, do_sample=False, num_beams=beams)
     run = partial(eager, **_compiling()) if compiled else eager
     runs: dict[str, Run] = {PLAIN: partial(run, halluguard=False)}
@@ -135,20 +132,3 @@ def _compiling() -> dict[str, Any]:
     config = CompileConfig(fullgraph=True)
     config._compile_all_devices = True  # transformers otherwise compiles on accelerators only
     return {"cache_implementation": "static", "compile_config": config}
-
-
-def _stand_in(layout: Layout) -> Calibration:
-    """For a model without a calibration: the time does not depend on the values."""
-    shape, generator = layout.shape, torch.Generator().manual_seed(0)
-    nvar = torch.full((shape.layers, shape.heads), -1.0)
-    nvar[layout.attention_layers] = torch.rand(len(layout.attention_layers), shape.heads, generator=generator)
-    tensors = {
-        "savae.nvar": nvar,
-        "tlvs.vectors": torch.randn(shape.layers, shape.hidden_size, generator=generator),
-        "tlvs.scales": torch.full((shape.layers, 1), 1e-3),
-        "tlvs.gate": torch.tensor([0.1, 0.3]),
-    }
-    calibration = Calibration(ArtifactConfig(base_model=layout.checkpoint())).updated(tensors)
-    for name in ("savae", "tlvs"):
-        calibration = method_class(name).ladder()[0].stored_in(calibration)
-    return calibration

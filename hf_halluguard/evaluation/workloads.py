@@ -9,8 +9,12 @@ import torch
 import transformers
 from PIL import Image
 
+from hf_halluguard.artifacts.calibration import Calibration
+from hf_halluguard.artifacts.config import ArtifactConfig
 from hf_halluguard.defaults import PROMPT
+from hf_halluguard.methods import method_class
 from hf_halluguard.runtime.keyword import generate
+from hf_halluguard.runtime.layout import Layout
 from hf_halluguard.runtime.responder import Chat, Responder
 
 RANDOM_LLAVA = "random-llava"
@@ -63,3 +67,35 @@ def random_llava(layers: int, width: int, image_tokens: int, rows: int, device: 
         pixels = torch.randn(rows * image_tokens, 3, 2, 2, dtype=model.dtype)
     inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "pixel_values": pixels}
     return Workload(model.eval(), inputs, partial(generate, model, **inputs))
+
+
+def random_calibration(layout: Layout) -> Calibration:
+    """For a model without one, with auto's usual recipe. The time does not depend on the values."""
+    shape, attention_layers = layout.shape, len(layout.attention_layers)
+    random = partial(torch.randn, generator=torch.Generator().manual_seed(0))
+    nvar = torch.full((shape.layers, shape.heads), -1.0)
+    nvar[layout.attention_layers] = random(attention_layers, shape.heads).sigmoid()
+    always = torch.tensor([0.0] * shape.hidden_size + [1.0])  # every prompt asks for a description
+    tensors = {
+        "savae.nvar": nvar,
+        "tlvs.vectors": random(shape.layers, shape.hidden_size),
+        "tlvs.scales": torch.full((shape.layers, 1), 1e-3),
+        "tlvs.gate": torch.tensor([0.1, 0.3]),
+        "steer.vectors": 1e-3 * random(shape.layers, shape.hidden_size),
+        "verify.survey": torch.arange(12),
+        "verify.cue": torch.arange(3),
+        "verify.words": random(shape.vocab_size) > 0,
+        "verify.weights": random(shape.hidden_size + 1),
+        "stop.breaks": random(3, shape.vocab_size) > 0,
+        "monitor.heads": random(2, attention_layers * shape.heads),
+        "monitor.position_and_bias": random(2),
+        "monitor.content_words": random(shape.vocab_size) > 0,
+        **{f"{name}.probe": always for name in ("steer", "verify", "stop")},
+    }
+    settings: dict[str, Any] = {"steer": {}, "verify": {}, "stop": {"length": 100}, "monitor": {}}
+    recipe = [{"method": name} for name in settings]
+    calibration = Calibration(ArtifactConfig(base_model=layout.checkpoint()))
+    calibration = calibration.updated(tensors, settings=settings, recipe=recipe)
+    for name in ("savae", "tlvs"):
+        calibration = method_class(name).ladder()[0].stored_in(calibration)
+    return calibration
