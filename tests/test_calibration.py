@@ -298,6 +298,7 @@ hg.evaluate(*loaded, Chair(images, Annotations(coco), limit=7), ["savae", "tlvs"
 def test_two_processes_give_the_results_of_one(checkpoint, tmp_path, monkeypatch):
     images, coco = write_album(tmp_path, 35)
     (tmp_path / "job.py").write_text(SHARDED)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # two processes would need two GPUs
     results = []
     for count in (1, 2):
         monkeypatch.setenv("HF_HALLUGUARD_HOME", str(home := tmp_path / str(count)))

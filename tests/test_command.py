@@ -64,7 +64,7 @@ def test_bench_reports_ratios(checkpoint, command, options):
     assert list(rows) == ["plain", "savae", "tlvs", "pai", "two passes", "two eager passes"]
     assert rows["tlvs"]["token"] == pytest.approx(rows["tlvs"]["token_ms"] / rows["plain"]["token_ms"])
     assert rows["plain"]["peak_memory"] == 1
-    assert rows["plain"]["operators"] < rows["savae"]["operators"] < rows["two passes"]["operators"]
+    assert rows["plain"]["operators"] < rows["savae"]["operators"] < rows["two eager passes"]["operators"]
     assert 0 < rows["savae"]["syncs"] == rows["plain"]["syncs"]
 
 

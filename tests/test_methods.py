@@ -21,7 +21,7 @@ from cases import (
     prompt,
     reference,
 )
-from families import IDS, LAYERS, photo
+from families import DEVICE, IDS, LAYERS, photo
 from hypothesis import given
 from hypothesis import strategies as st
 from reference import ends_in_four_copies
@@ -187,6 +187,7 @@ def test_each_row_of_a_batch_is_probed_for_itself(tiny):
     assert_matches(output, second, row=1)
 
 
+@pytest.mark.skipif(DEVICE.type != "cpu", reason="elsewhere the model's kernel is the faster one")
 @pytest.mark.parametrize(("guard", "steps"), [(["monitor"], STEPS - 1), (["steer", "monitor"], 0), (["steer"], 0)])
 def test_steering_leaves_the_models_kernel_out_of_each_step(tiny, monkeypatch, guard, steps):
     kernel, widths = torch.nn.functional.scaled_dot_product_attention, []

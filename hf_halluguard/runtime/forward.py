@@ -109,7 +109,7 @@ class Forward:
     ) -> tuple[Tensor, Tensor | None]:
         assert self.layer is not None
         self.attended.add(self.layer)
-        replaces = bool(self.riders) or self.hooks.edits
+        replaces = self.cache is not None or self.hooks.edits
         implementation = module.config._attn_implementation
         is_cpu_step = query.is_cpu and query.shape[2] == 1 and implementation == "sdpa"  # where `attend` is faster
         if not (self.riders or self.layer in self.hooks.attention_layers or (replaces and is_cpu_step)):
