@@ -28,6 +28,7 @@ from peft import LoraConfig, get_peft_model
 import hf_halluguard as hg
 from hf_halluguard import HalluGuardError
 from hf_halluguard.runtime.compat import CACHE
+from hf_halluguard.runtime.loading import load
 from hf_halluguard.runtime.responder import Responder
 
 BOTH = ["savae", "tlvs"]
@@ -256,6 +257,21 @@ def test_quantised_linear_layers(tiny):
         if isinstance(module, torch.nn.Linear):
             model.get_decoder().set_submodule(name, Int8Linear(module))
     assert_matches(hg.generate(model, **inputs, **FULL, halluguard=BOTH), reference(model, inputs, *BOTH))
+
+
+@both_kinds
+@pytest.mark.parametrize(("bits", "tolerance"), [(4, 2e-4), (8, 3e-2)])  # 8 bits also round the activations
+def test_bitsandbytes(checkpoint, guard, bits, tolerance):
+    model, processor = load(str(checkpoint), DEVICE.type, "float32", None, bits)
+    assert any(f"Linear{bits}bit" in type(module).__name__ for module in model.get_decoder().modules())
+    inputs = prompt(model, processor)
+    output = hg.generate(model, **inputs, **FULL, halluguard=guard)
+    tokens = output.sequences[0, -STEPS:].tolist()
+    expected, unguarded = (
+        reference(model, inputs, *names).score(tokens)["logits"].softmax(-1) for names in (guard, ())
+    )
+    torch.testing.assert_close(distribution(output), expected, atol=tolerance, rtol=0)
+    assert (expected - unguarded).abs().max() > 3 * tolerance
 
 
 def test_default_in_a_saved_generation_config(tiny, tmp_path):

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import groupby
 
 import torch
 from torch import Tensor
@@ -35,14 +36,24 @@ class MonitorProcessor(Processor):
         self.heads = context.tensor("monitor.heads", 2, len(self.weight_layers) * context.shape.heads)
         self.position, self.bias = context.tensor("monitor.position_and_bias", 2)
         self.content = context.tensor("monitor.content_words", context.shape.vocab_size)
-        self.masses: dict[int, Tensor] = {}  # [R, H, 1]
+        self.weights: dict[int, Tensor] = {}  # [R, H, 1, K]
+        self.images: dict[int, Tensor] = {}  # [R, 1, 1, K]
 
     def read_weights(self, layer: int, weights: Tensor, image: Tensor) -> None:
-        self.masses[layer] = torch.linalg.vecdot(weights if weights.shape[2] == 1 else weights[:, :, -1:], image)
+        self.weights[layer] = weights if weights.shape[2] == 1 else weights[:, :, -1:].clone()
+        self.images[layer] = image
 
     def read_choice(self, choice: Choice) -> Mapping[str, Tensor]:
-        masses = torch.cat([self.masses[layer].to(self.heads.device) for layer in self.weight_layers], dim=1)[..., 0]
-        return dict(zip(self.traces, self.heads @ log_odds(masses).T * self.has_image, strict=True))
+        return dict(zip(self.traces, self.heads @ log_odds(self._masses()).T * self.has_image, strict=True))
+
+    def _masses(self) -> Tensor:
+        """[R, all heads]. Layers with the same keys share one product, since a GPU's step is bound by its launches."""
+        masses = []
+        for _, run in groupby(self.weight_layers, lambda layer: (self.images[layer].shape, self.images[layer].device)):
+            layers = list(run)
+            weights = torch.cat([self.weights.pop(layer) for layer in layers], dim=1)[:, :, 0]
+            masses.append((self.images[layers[0]][:, 0] @ weights.mT)[:, 0].to(self.heads.device))
+        return torch.cat(masses, dim=1)
 
     def conclude(self, tokens: Tensor, traces: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
         choosing, reading = (traces[name].to(self.heads.device) for name in self.traces)
