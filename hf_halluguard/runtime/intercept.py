@@ -1,6 +1,7 @@
 """Stand in front of an object's method for a while, and leave the object as it was found."""
 
 import functools
+import inspect
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -29,9 +30,11 @@ def intercept(owner: Any, name: str, handler: Callable[..., Any]) -> Iterator[No
     key = (id(owner), name)
     with _lock:
         if key not in _interceptions:
-            original = getattr(owner, name)
+            found = getattr(owner, name)
+            # A bound method is a new object each time, for which torch 2.9 would compile a new graph.
+            original = functools.partial(found.__func__, found.__self__) if inspect.ismethod(found) else found
 
-            @functools.wraps(original)
+            @functools.wraps(found)
             def wrapper(*args: Any, **kwargs: Any) -> Any:
                 return handler(original, *args, **kwargs)
 
