@@ -261,7 +261,9 @@ def test_quantised_linear_layers(tiny):
 
 @both_kinds
 @pytest.mark.parametrize(("bits", "tolerance"), [(4, 2e-4), (8, 3e-2)])  # 8 bits also round the activations
-def test_bitsandbytes(checkpoint, guard, bits, tolerance):
+def test_bitsandbytes(checkpoint, guard, bits, tolerance, monkeypatch):
+    # Its AVX-512 kernel takes no layers as narrow as these.
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: False)
     model, processor = load(str(checkpoint), DEVICE.type, "float32", None, bits)
     assert any(f"Linear{bits}bit" in type(module).__name__ for module in model.get_decoder().modules())
     inputs = prompt(model, processor)
