@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import torch
 import transformers as tf
 from cases import guarded, prompt
 from families import TEXT, photo
@@ -64,7 +65,8 @@ def test_bench_reports_ratios(checkpoint, command, options):
     assert list(rows) == ["plain", "savae", "tlvs", "pai", "two passes", "two eager passes"]
     assert rows["tlvs"]["token"] == pytest.approx(rows["tlvs"]["token_ms"] / rows["plain"]["token_ms"])
     assert rows["plain"]["peak_memory"] == 1
-    assert rows["plain"]["operators"] < rows["savae"]["operators"] < rows["two eager passes"]["operators"]
+    ceiling = "two eager passes" if torch.accelerator.is_available() else "two passes"  # `bench` takes any GPU
+    assert rows["plain"]["operators"] < rows["savae"]["operators"] < rows[ceiling]["operators"]
     assert 0 < rows["savae"]["syncs"] == rows["plain"]["syncs"]
 
 
