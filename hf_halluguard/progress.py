@@ -2,13 +2,10 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from typing import TypeVar
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
 from rich.table import Column
-
-Step = TypeVar("Step")
 
 
 def is_first_process() -> bool:
@@ -16,7 +13,7 @@ def is_first_process() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
-def track(steps: Sequence[Step], description: str) -> Iterator[Step]:
+def track[Step](steps: Sequence[Step], description: str) -> Iterator[Step]:
     columns = (
         TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True, max_width=40)),
         BarColumn(),

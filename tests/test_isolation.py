@@ -75,7 +75,7 @@ def test_threads_get_what_each_gets_alone(tiny):
 
     with ThreadPoolExecutor(len(guards)) as pool:
         results = list(pool.map(run, prompts, guards, [in_step] * len(guards)))
-    for result, alone in zip(results, map(run, prompts, guards), strict=True):
+    for result, alone in zip(results, map(run, prompts, guards, strict=True), strict=True):
         torch.testing.assert_close(result, alone)
 
 

@@ -30,7 +30,7 @@ class Calibration:
     config: ArtifactConfig
     tensors: Mapping[str, torch.Tensor] = field(default_factory=dict, repr=False)
 
-    def updated(self, tensors: Mapping[str, torch.Tensor] | None = None, **entries: Any) -> "Calibration":
+    def updated(self, tensors: Mapping[str, torch.Tensor] | None = None, **entries: Any) -> Calibration:
         """A copy with these tensors and config entries. Entries that are tables are merged, not replaced."""
         for name, value in entries.items():
             if isinstance(value, dict):
@@ -70,7 +70,7 @@ class Calibration:
         token: str | bool | None = None,
         local_files_only: bool = False,
         subfolder: str = "",
-    ) -> "Calibration":
+    ) -> Calibration:
         """Open a folder, or a repo on the Hugging Face Hub."""
         folder = Path(source).expanduser()
         if folder.is_dir():

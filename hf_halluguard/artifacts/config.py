@@ -29,7 +29,7 @@ class Checkpoint(msgspec.Struct, frozen=True):
     shape: Shape
     fingerprint: tuple[float, ...]
 
-    def matches(self, other: "Checkpoint") -> bool:
+    def matches(self, other: Checkpoint) -> bool:
         if self.shape != other.shape or len(self.fingerprint) != len(other.fingerprint):
             return False
         return all(

@@ -74,7 +74,7 @@ def _explained(repo_id: str, revision: str | None = None) -> Iterator[None]:
         ) from None
     except errors.RevisionNotFoundError:
         raise NotOnHubError(f"{repo_id} has no revision {revision}.") from None
-    except (errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled):
+    except errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled:
         raise NotOnHubError(f"{repo_id} is not in the local cache, and the Hub is offline or out of reach.") from None
     except errors.EntryNotFoundError:
         raise NotOnHubError(f"The Hub repo {repo_id} holds no calibration.") from None

@@ -66,7 +66,7 @@ def _stopped(tuner: Tuner, methods: Sequence[Method], calibration: Calibration, 
         return change - margin * error >= -RECALL_ALLOWED and chair.summary(counts)["words"] >= least_words
 
     index = bisect_left(range(len(cuts) - 1), True, key=lambda index: is_enough(cuts[index]))
-    return tuner.judge([*methods, _stop(length=lengths[index])], cuts[index])
+    return tuner.judge([*methods, _stop(length=index)], cuts[index])
 
 
 def _cut_counts(

@@ -24,7 +24,7 @@ class Sample:
     @classmethod
     def of(
         cls, item: Item, present: Set[str] | None, tokens: Sequence[int], tokenizer: Any, vocabulary: Vocabulary
-    ) -> "Sample":
+    ) -> Sample:
         text, ends = decoded_with_ends(tokenizer, tokens)
         words = [
             range(bisect_right(ends, word.start()), bisect_right(ends, word.end() - 1) + 1)

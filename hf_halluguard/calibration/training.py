@@ -4,7 +4,7 @@ import logging
 import random
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,14 +12,13 @@ from torch import Tensor
 from hf_halluguard.progress import track
 from hf_halluguard.runtime.processes import shared_map
 
-Example = TypeVar("Example")
 logger = logging.getLogger("hf_halluguard")
 
 _MOST_ASIDE = 24  # photos, and at most a tenth of them
 _RUNAWAY = 50.0  # a rise of the loss that no batch of harder examples explains
 
 
-def train(
+def train[Example](
     initial: Tensor,
     loss: Callable[[Tensor, Example], Tensor],
     by_photo: Sequence[Sequence[Example]],
@@ -52,7 +51,7 @@ def train(
     return result if after < before else initial, findings | {"loss_aside": [round(before, 4), round(after, 4)]}
 
 
-def mean_gradient(
+def mean_gradient[Example](
     loss: Callable[[Tensor, Example], Tensor],
     value: Tensor,
     examples: Sequence[Example],
@@ -64,12 +63,14 @@ def mean_gradient(
 
 
 @torch.enable_grad()
-def _gradient(loss: Callable[[Tensor, Example], Tensor], value: Tensor, example: Example) -> tuple[Tensor, Tensor]:
+def _gradient[Example](
+    loss: Callable[[Tensor, Example], Tensor], value: Tensor, example: Example
+) -> tuple[Tensor, Tensor]:
     value = value.detach().requires_grad_()
     result = loss(value, example)
     return result.detach().cpu(), torch.autograd.grad(result, value)[0]
 
 
 @torch.no_grad()
-def _measured(loss: Callable[[Tensor, Example], Tensor], value: Tensor, example: Example) -> float:
+def _measured[Example](loss: Callable[[Tensor, Example], Tensor], value: Tensor, example: Example) -> float:
     return float(loss(value, example))

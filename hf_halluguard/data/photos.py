@@ -26,7 +26,7 @@ class Photo:
     content: Path | bytes | Image.Image = field(compare=False, repr=False)
 
     @classmethod
-    def at(cls, path: str | os.PathLike[str]) -> "Photo":
+    def at(cls, path: str | os.PathLike[str]) -> Photo:
         return cls(str(path), Path(path).expanduser())
 
     def __call__(self) -> Image.Image:

@@ -5,13 +5,12 @@ import io
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 
 from hf_halluguard.errors import HalluGuardError
 
-Row = TypeVar("Row", bound=msgspec.Struct)
 FilePath = str | os.PathLike[str]
 # Where the files that papers exchange keep their list of rows.
 _LIST_KEYS = ("sentences", "annotations", "captions", "results", "data")
@@ -36,7 +35,7 @@ def read_json(path: FilePath, kind: Any) -> Any:
         raise HalluGuardError(f"Cannot read {path}: {error}.") from None
 
 
-def read_rows(path: FilePath, kind: type[Row]) -> Iterator[tuple[str, Row]]:
+def read_rows[Row: msgspec.Struct](path: FilePath, kind: type[Row]) -> Iterator[tuple[str, Row]]:
     """Each row with its place, such as "answers.csv, line 3". Names of columns count in any letter case."""
     suffix, count = Path(path).suffix.lower(), 0
     rows = _parquet(path) if suffix == ".parquet" else _csv(path, kind) if suffix in (".csv", ".tsv") else _json(path)

@@ -43,7 +43,7 @@ class Vocabulary:
         self._longest = max(map(len, self.categories))
 
     @classmethod
-    def coco(cls, synonyms: FilePath | None = None) -> "Vocabulary":
+    def coco(cls, synonyms: FilePath | None = None) -> Vocabulary:
         """From a file with a category and its synonyms on each line; by default, ours."""
         categories: dict[str, str | None] = {}
         for line in read_text(synonyms or _COCO_WORDS).lower().splitlines():

@@ -68,7 +68,7 @@ class ChatRequest(msgspec.Struct):
     halluguard_artifacts: Any = None
 
     @classmethod
-    def parse(cls, body: bytes) -> "ChatRequest":
+    def parse(cls, body: bytes) -> ChatRequest:
         try:
             request = msgspec.json.decode(body, type=cls)
         except (msgspec.DecodeError, RecursionError) as error:

@@ -34,5 +34,5 @@ def known_name(name: str) -> str:
     return name.strip().lower()
 
 
-def method_class(name: str) -> "type[Method]":
+def method_class(name: str) -> type[Method]:
     return getattr(import_module(f"{__name__}.{name}"), METHODS[name])

@@ -46,7 +46,7 @@ class TLVS(Method):
         vectors = context.tensor(name, shape.layers, shape.hidden_size) * context.tensor("tlvs.scales", shape.layers, 1)
         return Steering(vectors.to(context.dtype), settings.gate(context.tensor("tlvs.gate", 2)), context.image.any(-1))
 
-    def gate(self, statistics: Tensor) -> "TLVSLogitsProcessor":
+    def gate(self, statistics: Tensor) -> TLVSLogitsProcessor:
         """The gate of these settings, all given, and of the calibrated (μ, σ)."""
         assert self.lambda_max is not None
         settings, (mu, sigma) = self.settings, statistics.tolist()

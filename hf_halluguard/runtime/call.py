@@ -27,7 +27,7 @@ _local = threading.local()
 Run = Callable[..., Any]
 
 
-def active_call() -> "GuardedCall | None":
+def active_call() -> GuardedCall | None:
     return getattr(_local, "call", None)
 
 

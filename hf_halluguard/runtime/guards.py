@@ -13,7 +13,7 @@ from hf_halluguard.methods import AUTO, METHODS, NAMES, known_name, method_class
 from hf_halluguard.methods.base import Method
 from hf_halluguard.runtime.layout import Layout
 
-Guard = str | Method | Mapping[str, Any] | Sequence["Guard"]
+type Guard = str | Method | Mapping[str, Any] | Sequence[Guard]
 Artifacts = str | os.PathLike[str] | Calibration | None
 
 # model -> what it was asked for (None: the usual lookup) -> what was found

@@ -60,7 +60,7 @@ class Layout:
     name: str
 
     @classmethod
-    def of(cls, outer: Any) -> "Layout":
+    def of(cls, outer: Any) -> Layout:
         model, config = generating_model(outer), bare_model(outer).config
         text, described = model.config.get_text_config(decoder=True), _described.get(model, {})
         if model.config.is_encoder_decoder or any(getattr(text, name, None) for name in _CROSS_ATTENTION):

@@ -1,7 +1,6 @@
 """Share work among the processes of `accelerate launch`. With one process, these change nothing."""
 
 from collections.abc import Callable, Sequence
-from typing import TypeVar
 
 import torch
 from accelerate import PartialState
@@ -9,15 +8,14 @@ from accelerate.utils import gather_object
 
 from hf_halluguard.progress import track
 
-Job = TypeVar("Job")
-Result = TypeVar("Result")
-
 
 def state() -> PartialState:
     return PartialState(cpu=not torch.accelerator.is_available())
 
 
-def shared_map(function: Callable[[Job], Result], jobs: Sequence[Job], description: str | None = None) -> list[Result]:
+def shared_map[Job, Result](
+    function: Callable[[Job], Result], jobs: Sequence[Job], description: str | None = None
+) -> list[Result]:
     """Every process does its share of the jobs, and gets all the results in order."""
     own = list(enumerate(jobs))[state().process_index :: state().num_processes]
     results = [(index, function(job)) for index, job in (track(own, description) if description else own)]

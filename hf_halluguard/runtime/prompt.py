@@ -20,7 +20,7 @@ class Prompt:
     image: Tensor  # [B, P] bool
 
     @classmethod
-    def read(cls, layout: Layout, arguments: Mapping[str, Any], image_mask: Any = None) -> "Prompt":
+    def read(cls, layout: Layout, arguments: Mapping[str, Any], image_mask: Any = None) -> Prompt:
         inputs = {name: arguments[name] for name in PER_TOKEN if arguments.get(name) is not None}
         tokens = inputs.get("inputs_embeds", inputs.get("input_ids"))
         if tokens is None:
@@ -52,7 +52,7 @@ class Prompt:
     def visible(self) -> Tensor:
         return self.inputs["attention_mask"].bool()
 
-    def repeated(self, times: int) -> "Prompt":
+    def repeated(self, times: int) -> Prompt:
         if times == 1:
             return self
         inputs = {name: value.repeat_interleave(times, dim=0) for name, value in self.inputs.items()}

@@ -95,10 +95,10 @@ class Responder:
             )
             for turns in ([question], [question, answer])
         )
-        shared = sum(takewhile(bool, map(operator.eq, asked, answered)))
+        shared = sum(takewhile(bool, map(operator.eq, asked, answered, strict=False)))
         return _through_end(answered[shared:], self.layout.end_token_ids)
 
-    def batch(self, chats: Sequence[Chat]) -> "Batch":
+    def batch(self, chats: Sequence[Chat]) -> Batch:
         return Batch(self, chats)
 
     def image_tokens(self, photo: Image.Image) -> int:
