@@ -7,7 +7,8 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 import hf_halluguard
 
 name = "HuggingFaceTB/SmolVLM-256M-Instruct"
-model, processor = AutoModelForImageTextToText.from_pretrained(name), AutoProcessor.from_pretrained(name)
+model = AutoModelForImageTextToText.from_pretrained(name, dtype="float32")  # most CPUs emulate bfloat16, slowly
+processor = AutoProcessor.from_pretrained(name)
 content = [{"type": "image", "image": Image.fromarray(coffee())}, {"type": "text", "text": "Describe the image."}]
 inputs = processor.apply_chat_template(
     [{"role": "user", "content": content}],
