@@ -24,6 +24,12 @@ def test_describe_one_photo(tiny, checkpoint, album, command):
         )
 
 
+def test_without_a_photo_it_describes_the_sample(checkpoint, command, tmp_path):
+    status, *_ = command("describe", "--model", checkpoint, "--max-new-tokens", 3, "--output", tmp_path / "one.jsonl")
+    assert status == 0
+    assert json.loads((tmp_path / "one.jsonl").read_text())["image"] == "coffee.png"
+
+
 def test_describe_a_folder_and_resume(checkpoint, album, command, tmp_path):
     arguments = ("describe", album[0], "--model", checkpoint, "--max-new-tokens", 9, "--output", tmp_path / "alt.jsonl")
     (album[0] / "cut.jpg").write_bytes(b"\xff\xd8")

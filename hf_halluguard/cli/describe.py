@@ -1,7 +1,6 @@
 """`describe` and `explain`: what a model says about photos."""
 
 import sys
-from importlib.resources import files
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,8 +11,6 @@ from hf_halluguard.cli import options
 from hf_halluguard.cli.loading import Loading, with_loading_options
 from hf_halluguard.defaults import BATCH_SIZE, MAX_NEW_TOKENS, PROMPT
 from hf_halluguard.methods import AUTO
-
-_SAMPLE = "coffee.png"  # Rachel Michetti's, CC0, in scikit-image
 
 
 @with_loading_options
@@ -83,9 +80,12 @@ def explain(
 
 
 def _one_photo(path: Path | None) -> Any:
+    from PIL import Image
+    from skimage.data import coffee  # Rachel Michetti's, CC0
+
     from hf_halluguard.data.photos import Photo
 
-    photo = Photo.at(path or str(files("skimage") / "data" / _SAMPLE))
+    photo = Photo.at(path) if path else Photo("coffee.png", Image.fromarray(coffee()))
     photo()  # fails now, and not after the model has loaded
     return photo
 
