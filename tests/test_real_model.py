@@ -105,9 +105,8 @@ def test_auto_leaves_a_question_as_it_is(smol):
     assert torch.equal(torch.cat(auto.logits), torch.cat(plain.logits))
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_detector(dtype):
-    assert "cat" in detect(DETECTOR, [CAT], Vocabulary.coco(), "cpu", dtype)[0]
+def test_detector():
+    assert "cat" in detect(DETECTOR, [CAT], Vocabulary.coco(), "cpu")[0]
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])

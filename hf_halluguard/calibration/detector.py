@@ -14,14 +14,10 @@ from hf_halluguard.runtime.processes import shared_map
 _CONFIDENCE = 0.8
 
 
-def detect(
-    name: str, photos: Sequence[Photo], vocabulary: Vocabulary, device: Any, dtype: torch.dtype
-) -> list[frozenset[str]]:
-    """`dtype` is the language model's."""
-    dtype = dtype if dtype == torch.bfloat16 else torch.float32  # float16 has too little range to trust
+def detect(name: str, photos: Sequence[Photo], vocabulary: Vocabulary, device: Any) -> list[frozenset[str]]:
     try:
         processor = AutoImageProcessor.from_pretrained(name)
-        model = AutoModelForObjectDetection.from_pretrained(name, dtype=dtype).to(device)
+        model = AutoModelForObjectDetection.from_pretrained(name).to(device)
     except (OSError, ValueError, ImportError) as error:
         raise HalluGuardError(
             f"Cannot load the detector {name} ({str(error).strip().splitlines()[0]}); "
@@ -30,7 +26,7 @@ def detect(
 
     @torch.no_grad()
     def objects(photo: Photo) -> frozenset[str]:
-        outputs = model(**processor(photo(), return_tensors="pt").to(device, dtype))
+        outputs = model(**processor(photo(), return_tensors="pt").to(device))
         labels = processor.post_process_object_detection(outputs, threshold=_CONFIDENCE)[0]["labels"].tolist()
         return frozenset(filter(None, (vocabulary.category(model.config.id2label[label]) for label in labels)))
 

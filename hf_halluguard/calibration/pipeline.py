@@ -81,7 +81,7 @@ def calibrate(
         coco = Annotations(annotations, vocabulary)
         present, labels = [coco.present(image) for image in photo_ids(photos, coco)], "annotations"
     elif detector and len(photos) >= FEW_PHOTOS and names.keys() & {"verify", "gains", "steer", "monitor"}:
-        detected = detect(detector, photos, vocabulary, inputs_device(model), model.dtype)
+        detected = detect(detector, photos, vocabulary, inputs_device(model))
         if sum(map(bool, detected)) >= FEW_PHOTOS // 2:
             present, labels = detected, f"model-labelled by {detector}"
         else:
