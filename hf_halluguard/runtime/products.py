@@ -9,14 +9,15 @@ from torch import Tensor, nn
 
 from hf_halluguard.runtime.intercept import intercept
 
-_FEW_ROWS = 16
+# A lone row gains with AVX-512 only; with AVX2 its step takes about 15% longer.
+_FEW_ROWS = range(1 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 2, 17)
 _local = threading.local()
 
 
 @contextmanager
 def weights_first(rows: int, dtype: torch.dtype, device: torch.device) -> Iterator[None]:
     """In this thread, compute x·Wᵀ as (W·xᵀ)ᵀ where that is faster."""
-    if rows > _FEW_ROWS or dtype != torch.float32 or device.type != "cpu":
+    if rows not in _FEW_ROWS or dtype != torch.float32 or device.type != "cpu":
         yield
         return
     with intercept(nn.Linear, "forward", _linear):
