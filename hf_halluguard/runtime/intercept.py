@@ -1,7 +1,6 @@
 """Stand in front of an object's method for a while, and leave the object as it was found."""
 
 import functools
-import inspect
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -30,11 +29,9 @@ def intercept(owner: Any, name: str, handler: Callable[..., Any]) -> Iterator[No
     key = (id(owner), name)
     with _lock:
         if key not in _interceptions:
-            found = getattr(owner, name)
-            # A bound method is a new object each time, for which torch 2.9 would compile a new graph.
-            original = functools.partial(found.__func__, found.__self__) if inspect.ismethod(found) else found
+            original = getattr(owner, name)
 
-            @functools.wraps(found)
+            @functools.wraps(original)
             def wrapper(*args: Any, **kwargs: Any) -> Any:
                 return handler(original, *args, **kwargs)
 
