@@ -269,8 +269,9 @@ def test_bitsandbytes(checkpoint, guard, bits, tolerance, monkeypatch):
     inputs = prompt(model, processor)
     output = hg.generate(model, **inputs, **FULL, halluguard=guard)
     tokens = output.sequences[0, -STEPS:].tolist()
+    on_cpu, _ = load(str(checkpoint), "cpu", "float32", None, bits)  # moving 8-bit layers leaves their state behind
     expected, unguarded = (
-        reference(model, inputs, *names).score(tokens)["logits"].softmax(-1) for names in (guard, ())
+        reference(on_cpu, inputs, *names).score(tokens)["logits"].softmax(-1) for names in (guard, ())
     )
     torch.testing.assert_close(distribution(output), expected, atol=tolerance, rtol=0)
     assert (expected - unguarded).abs().max() > 3 * tolerance
